@@ -1,0 +1,27 @@
+# Each target installs what it needs into .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow format
+
+demo: $(BIN)/sfda
+	$(BIN)/sfda demo --run_dir runs/demo
+
+test: $(BIN)/sfda
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2
+
+test-slow: $(BIN)/sfda
+	$(BIN)/pytest -m slow
+
+format: $(BIN)/sfda
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(BIN)/sfda: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

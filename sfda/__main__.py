@@ -1,0 +1,55 @@
+"""The ``sfda`` command. It imports a command's code only once that command is chosen."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+import warnings
+from importlib import import_module
+
+from sfda import __version__
+from sfda.errors import InputError
+
+# Each command's module has `main(command, args)`.
+COMMANDS = {
+    "demo": ("experiments.demo", "Adapt a digit classifier to handwriting, with no download."),
+    "fit": ("cli.run", "Adapt a model to images, or train a source model with --config source."),
+    "test": ("cli.run", "Score a frozen model on labelled images."),
+    "predict": ("cli.run", "Predict with a frozen model."),
+}
+
+
+def main(args: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if command == "--version":
+        return print(__version__)
+    if command in ("-h", "--help"):
+        lines = [f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items()]
+        return print("usage: sfda COMMAND [--help] [options]", "", *lines, sep="\n")
+    try:
+        if command not in COMMANDS:
+            raise InputError(f"No command {command!r}. The commands are {', '.join(COMMANDS)}.")
+        _set_up_process()
+        return import_module(f"sfda.{COMMANDS[command][0]}").main(command, rest)
+    except (InputError, OSError) as error:
+        print("sfda: error:", *str(error).split(), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _set_up_process() -> None:
+    """Settings that are the program's to make, and never an import's."""
+    sys.path.append(os.getcwd())  # For components in the user's own files.
+    logging.disable(logging.INFO)
+    warnings.filterwarnings(
+        "ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)"
+    )
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed memory: by default each large tensor is mapped anew, a page fault at a time.
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""Filling the run folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from lightning import Trainer
+
+from sfda import __version__
+from sfda.callbacks.base import StepCallback
+from sfda.callbacks.curves import Curves
+from sfda.callbacks.record import Record
+from sfda.data import ImageLoader
+from sfda.data.image_set import match_classes
+from sfda.errors import some
+from sfda.files import write_text
+from sfda.run_folder import RunFolder
+from sfda.types import Step
+
+if TYPE_CHECKING:
+    from sfda.modules import StepModule
+
+log = logging.getLogger(__name__)
+
+
+class RunWriter(StepCallback):
+    """Records each image's answer, scores held-out images, and writes the run's files.
+
+    An online run records what it said at the time; an offline run, what its final model says.
+
+    Args:
+        folder: Where to write.
+        curves: The run's curves. They must stand ahead of this callback.
+        holdout: Images to score after each epoch.
+        save_outputs: Also write each image's probabilities and features.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        curves: Curves,
+        holdout: ImageLoader | None = None,
+        save_outputs: bool = False,
+    ) -> None:
+        super().__init__()
+        self.folder, self.curves = folder, curves
+        self.holdout, self.save_outputs = holdout, save_outputs
+        self.claim: Callable[[], None] = lambda: None  # Readies the folder, once the run starts.
+
+    def start(self, trainer: Trainer, module: StepModule) -> None:
+        if trainer.is_global_zero:
+            self.claim()
+        loaders: dict[Any, Any] = {
+            "fit": trainer.train_dataloader,
+            "test": trainer.test_dataloaders,
+            "predict": trainer.predict_dataloaders,
+        }
+        self.loader: ImageLoader = loaders[trainer.state.fn]
+        self.fitting = trainer.state.fn == "fit"
+        self.offline = self.fitting and module.adapter.method.offline
+        images, class_names = self.loader.images, module.model.class_names
+        self.record = Record(len(images), class_names, self.save_outputs)
+        self.held: dict[str, dict[str, float]] = {}
+        if images.class_names and not match_classes(images.class_names, class_names):
+            log.warning(
+                "All images count as unknown: the data's classes are %s, and the model's %s.",
+                some(images.class_names),
+                some(class_names),
+            )
+        if self.holdout and (baseline := module.adapter.baseline) and self._resumed is None:
+            steps = module.frozen_pass(self.holdout)
+            answers = (Step(s.outputs, baseline.predictor(s.outputs), s.labels) for s in steps)
+            self.held["source_holdout"] = self._holdout_record(module).fill(answers).metrics()
+
+    def watch(self, trainer: Trainer, module: StepModule, step: Step) -> None:
+        if not self.offline:
+            self.record.add(step)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.offline and (self.holdout or pl_module.run_ends):
+            baseline = pl_module.adapter.baseline
+            for step in pl_module.frozen_pass(self.loader):
+                self.record.add(
+                    replace(step, source_prediction=baseline and baseline(step.outputs))
+                )
+            self.curves.add(trainer, _prefixed("target/", self.record.metrics()))
+        self._score_holdout(trainer, pl_module)
+
+    def finish(self, trainer: Trainer, module: StepModule) -> None:
+        if not self.fitting:
+            self._score_holdout(trainer, module)
+        if not trainer.is_global_zero:
+            return
+        if self.fitting:
+            module.save(self.folder.model)
+        self.record.write_predictions(self.folder.predictions, self.loader.images.paths)
+        if self.save_outputs:
+            self.record.write_outputs(self.folder.outputs)
+        write_text(self.folder.curves, pd.DataFrame(self.curves.rows).to_csv(index=False))
+        self.folder.finish(self._results(trainer, module))
+
+    def _score_holdout(self, trainer: Trainer, module: StepModule) -> None:
+        if self.holdout:
+            held = self._holdout_record(module).fill(module.frozen_pass(self.holdout)).metrics()
+            target = self.record.metrics()
+            drop = {name: target[name] - held[name] for name in held if name in target}
+            self.held |= {"holdout": held, "drop": drop}
+            self.curves.add(trainer, _prefixed("holdout/", held) | _prefixed("drop/", drop))
+
+    def _holdout_record(self, module: StepModule) -> Record:
+        assert self.holdout is not None
+        return Record(len(self.holdout.images), module.model.class_names)
+
+    def _results(self, trainer: Trainer, module: StepModule) -> dict[str, Any]:
+        results: dict[str, Any] = {
+            "protocol": "offline" if self.offline else "online" if self.fitting else "frozen",
+            "n_samples": len(self.record),
+            "metrics": self.record.metrics(),
+            **self.held,
+            "per_class": self.record.per_class(),
+            "share_unknown": (self.record["labels"] == module.model.num_classes)
+            .float()
+            .mean()
+            .item(),
+        }
+        if module.adapter.baseline:
+            results["source_metrics"] = self.record.metrics("source_")
+        if self.fitting:
+            results["pseudo_labels"] = self.curves.scores("pseudo")
+            results["updates"] = dict(self.curves.updates)
+        packages = ("torch", "lightning", "timm")
+        return results | {
+            "oracle": any(part.oracle for part in module.adapter.components),
+            "uses_source": any(part.uses_source for part in module.adapter.components),
+            "speed": {
+                "images_per_second": self.curves.images_per_second,
+                "seconds": self.curves.seconds,
+                "device": module.device.type,
+                "ranks": trainer.world_size,
+            },
+            "versions": {"sfda": __version__} | {name: version(name) for name in packages},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"record": self.record.columns, "held": self.held}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        device = self.curves.metrics["source"].device
+        self.record.columns = {name: rows.to(device) for name, rows in state["record"].items()}
+        self.held = state["held"]
+
+
+def _prefixed(prefix: str, scores: dict[str, float]) -> dict[str, float]:
+    return {prefix + name: score for name, score in scores.items()}

@@ -1,0 +1,1 @@
+"""``sfda fit``, ``test`` and ``predict``: a thin LightningCLI."""

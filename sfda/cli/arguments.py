@@ -1,0 +1,86 @@
+"""Turning our command lines into ones that a stock LightningCLI reads as intended."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from sfda import presets
+from sfda.errors import InputError
+
+PARTS = {"pseudo_labeler", "loss", "predictor"}
+NAME_LISTS = ("data.classes", "data.split.order")
+
+
+class Arguments(NamedTuple):
+    args: list[str]
+    trains_source: bool
+
+
+def prepare(command: str, args: list[str]) -> Arguments:
+    """Resolve presets, add the default method, and put configs ahead of flags, which then win."""
+    paths, flags = _separate(args)
+    models = {path: presets.read_config(path).get("model") or {} for path in paths}
+    trains_source = "--model.backbone" in flags or any("backbone" in m for m in models.values())
+    methods = [path.stem for path, model in models.items() if len(PARTS & set(model)) > 1]
+    if len(methods) + trains_source > 1:
+        named = " and ".join([*methods, *["source"] * trains_source])
+        raise InputError(f"A run takes one method, but the configs name {named}.")
+    if trains_source and command != "fit":
+        raise InputError(f"`sfda {command}` takes a trained model: give --model.source.")
+    if "--ckpt_path" in flags:
+        raise InputError("There is no --ckpt_path: run the same command again to resume it.")
+    if trains_source:
+        paths.insert(0, presets.find_config("source"))
+    elif command == "fit" and not any(PARTS & set(model) for model in models.values()):
+        paths.insert(0, presets.find_config(presets.DEFAULT))
+    configs = [arg for path in paths for arg in ("--config", _with_names_as_text(path))]
+    return Arguments([*configs, *flags], trains_source)
+
+
+def _separate(args: list[str]) -> tuple[list[Path], list[str]]:
+    paths, flags = [], []
+    words = iter(args)
+    for word in words:
+        flag, has_value, value = word.partition("=") if word.startswith("--") else (word, "", "")
+        if flag in ("--config", "-c"):
+            paths.append(presets.find_config(value or next(words, "")))
+        elif flag.removeprefix("--") in NAME_LISTS:
+            flags += [flag, json.dumps(_names(_read_as_text(value or next(words, "")), flag))]
+        else:
+            flags += [flag, value] if has_value else [word]
+    return paths, flags
+
+
+def _with_names_as_text(path: Path) -> str:
+    """A config's content. Read plainly, YAML would turn the classes 007 and no into 7 and false."""
+    config, text = presets.read_config(path), _read_as_text(path.read_bytes())
+    for setting in NAME_LISTS:
+        *parents, key = setting.split(".")
+        section, text_section = config, text
+        for parent in parents:
+            section, text_section = (_section(tree, parent) for tree in (section, text_section))
+        if section.get(key) is not None:
+            section[key] = _names(text_section[key], setting)
+    return yaml.safe_dump(config, sort_keys=False)
+
+
+def _section(tree: Any, key: str) -> dict[str, Any]:
+    section = tree.get(key) if isinstance(tree, dict) else None
+    return section if isinstance(section, dict) else {}
+
+
+def _read_as_text(content: str | bytes) -> Any:
+    try:
+        return yaml.load(content, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"Cannot read {content!r} as a list; quote odd names: {error}") from error
+
+
+def _names(value: Any, setting: str) -> list[str] | None:
+    if value == "null":
+        return None
+    if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
+        raise InputError(f"{setting} takes a list of names, such as '[dog,horse]'; got {value!r}.")
+    return value

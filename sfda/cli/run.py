@@ -1,0 +1,131 @@
+"""Running one command in its run folder."""
+
+import hashlib
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import ActionYesNo
+from lightning import Callback, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from sfda.callbacks import Checkpoints, Curves, RunWriter
+from sfda.callbacks.checkpoints import Interrupted
+from sfda.cli.arguments import prepare
+from sfda.cli.summary import print_summary
+from sfda.data import ImageCache
+from sfda.errors import InputError
+from sfda.modules import AdaptationModule, ImageDataModule, SourceTrainingModule
+from sfda.run_folder import RunFolder, binding_settings
+
+TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_model_summary": False}
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(message) from ex
+
+
+class Run(LightningCLI):
+    """Parses a command line and builds its parts; ``execute`` then runs it.
+
+    Args:
+        command: fit, test or predict.
+        args: The rest of the command line.
+        cache: Resized images to share with other runs of this process.
+    """
+
+    def __init__(self, command: str, args: list[str], cache: ImageCache | None = None) -> None:
+        self.command, self.cache = command, cache
+        prepared = prepare(command, args)
+        super().__init__(
+            SourceTrainingModule if prepared.trains_source else AdaptationModule,
+            ImageDataModule,
+            args=prepared.args,
+            run=False,
+            parser_class=Parser,
+            parser_kwargs={"prog": f"sfda {command}", "description": None},
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--run_dir", type=str | None, help="The run folder; by default one under runs/.")
+        add("--overwrite", action="store_true", help="Start again instead of resuming.")
+        add(
+            "--save_outputs", action=ActionYesNo, nargs="?", help="Save probabilities and features."
+        )
+        add("--checkpoint_minutes", type=float, default=5.0, help="The time between checkpoints.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)  # Lightning's would warn that sys.argv is not empty.
+
+    def instantiate_classes(self) -> None:
+        settings = self.config.clone()
+        for key in ("run_dir", "overwrite", "config"):
+            settings.pop(key)
+        self.settings = self.parser.dump(settings, skip_unset=False)
+        digest = hashlib.sha256(ascii(binding_settings(self.settings)).encode()).hexdigest()
+        self.folder = RunFolder(self.config.run_dir or f"runs/{self.command}-{digest[:8]}")
+        try:
+            super().instantiate_classes()
+        except (MisconfigurationException, ValueError) as error:
+            raise InputError(str(error)) from error
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self.datamodule.cache = self.cache
+        options = dict(self._get(self.config_init, "trainer"))
+        options["default_root_dir"] = options["default_root_dir"] or self.folder.path
+        curves = Curves()
+        self.writer = RunWriter(self.folder, curves, save_outputs=self.config.save_outputs)
+        callbacks: list[Callback] = [curves, self.writer]
+        if options["enable_checkpointing"] is not False:
+            callbacks.append(Checkpoints(self.folder.checkpoint, self.config.checkpoint_minutes))
+        trainer = self._instantiate_trainer(options, callbacks)
+        self.datamodule.trainer = trainer
+        self.writer.holdout = self.datamodule.holdout_dataloader()
+        return trainer
+
+    def execute(self) -> dict[str, Any] | None:
+        """Start, resume or look up the run. Rank 0 gets its results."""
+        folder, overwrite, inputs = self.folder, self.config.overwrite, self._inputs()
+        folder.check_is_ours()
+        if not overwrite:
+            folder.check_is_same(self.settings, inputs)
+        if overwrite or not folder.results.exists():
+            resume = folder.checkpoint if folder.checkpoint.exists() and not overwrite else None
+            # Only once set-up has passed may an earlier run give way to this one.
+            self.writer.claim = lambda: folder.start(self.settings, inputs, overwrite)
+            options = {"predict": {"return_predictions": False}, "test": {"verbose": False}}.get(
+                self.command, {"ckpt_path": resume, "weights_only": True}
+            )
+            getattr(self.trainer, self.command)(self.model, datamodule=self.datamodule, **options)
+        return folder.read_results() if self.trainer.is_global_zero else None
+
+    def _inputs(self) -> dict[str, str]:
+        """Fingerprints of what the settings only name."""
+        sets = [images.fingerprint() for images in self.datamodule.image_sets if images]
+        inputs = {"command": self.command, "images": " ".join(sets)}
+        if isinstance(self.model, AdaptationModule):
+            source = Path(self.config.model.source).resolve()
+            if source.is_relative_to(self.folder.model.resolve()):
+                raise InputError("The source model lies in the run folder. Name another --run_dir.")
+            inputs["source model"] = self.model.model.fingerprint()
+        return inputs
+
+
+def main(command: str, args: list[str]) -> None:
+    run = Run(command, args)
+    try:
+        results = run.execute()
+    except Interrupted:
+        if run.trainer.is_global_zero:
+            print("Interrupted and saved. The same command carries on.", file=sys.stderr)
+        raise
+    if results is not None:
+        print_summary(results, run.folder.path)

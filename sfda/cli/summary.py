@@ -1,0 +1,47 @@
+"""The table that closes a run."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+ROWS = {
+    "h_score": "H-score",
+    "known_accuracy": "Known classes (mean)",
+    "unknown_accuracy": "Unknown rejected",
+    "accuracy": "Accuracy",
+    "unknown_auroc": "Unknown AUROC",
+}
+PROTOCOLS = {"online": "Adapted, online", "offline": "Final model", "frozen": "Model"}
+
+
+def print_summary(results: dict[str, Any], folder: Path) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    headings = {
+        "source_metrics": "Source",
+        "metrics": PROTOCOLS[results["protocol"]],
+        "source_holdout": "Source, held out",
+        "holdout": "Held out",
+    }
+    if columns := {name: results[key] for key, name in headings.items() if results.get(key)}:
+        table = Table("%", box=box.SIMPLE_HEAD)
+        for name in columns:
+            table.add_column(name, justify="right")
+        for key, label in ROWS.items():
+            cells = [f"{100 * s[key]:.1f}" if key in s else "" for s in columns.values()]
+            if any(cells):
+                table.add_row(label, *cells)
+        console.print(table)
+    speed, unknown = results["speed"]["images_per_second"], results["share_unknown"]
+    console.print(f"{results['n_samples']} images, {unknown:.0%} unknown, {speed:.0f} per second.")
+    notes = {
+        "The method read true labels.": results["oracle"],
+        "The method read source prototypes.": results["uses_source"],
+    }
+    if skipped := results.get("updates", {}).get("non-finite"):
+        notes[f"{skipped} batches gave numbers that were not finite, and made no update."] = True
+    for note in (note for note, holds in notes.items() if holds):
+        console.print(note, style="yellow")
+    console.print(f"Results are in {folder}")

@@ -1,0 +1,17 @@
+"""Finding, decoding, ordering and augmenting images."""
+
+from sfda.data.augmentation import Augmentation, JitterAndWarp
+from sfda.data.discovery import find_images
+from sfda.data.image_set import ImageSet
+from sfda.data.loader import ImageCache, ImageLoader
+from sfda.data.splits import ClassSplit
+
+__all__ = [
+    "Augmentation",
+    "ClassSplit",
+    "ImageCache",
+    "ImageLoader",
+    "ImageSet",
+    "JitterAndWarp",
+    "find_images",
+]

@@ -1,0 +1,179 @@
+"""Streaming images in an order that depends on the seed alone."""
+
+import os
+import signal
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from sfda.data.image_set import ImageSet
+from sfda.errors import InputError, within
+from sfda.models import Preprocessing, SourceModel
+from sfda.ranks import Ranks
+from sfda.types import Batch
+
+
+class ImageCache:
+    """Resized images, kept until ``megabytes`` are full, for runs that read them again."""
+
+    def __init__(self, megabytes: int) -> None:
+        self.free = within("The cache's size", megabytes) * 2**20
+        self._images: dict[Preprocessing, dict[str, Tensor]] = {}
+
+    def of(self, preprocessing: Preprocessing) -> dict[str, Tensor]:
+        return self._images.setdefault(preprocessing, {})
+
+    def add(self, preprocessing: Preprocessing, paths: list[str], images: Tensor) -> None:
+        kept = self.of(preprocessing)
+        for row, path in enumerate(paths):
+            if path not in kept and self.free >= images[row].nbytes:
+                kept[path] = images[row].clone()
+                self.free -= kept[path].nbytes
+
+
+class ImageLoader:
+    """Gives every image once per epoch, the last short batch included.
+
+    Unlike a DataLoader, it knows each sample's id, shares batches among ranks, can be read again
+    for a frozen pass, and resumes in mid-epoch.
+
+    Args:
+        images: What to stream.
+        batch_size: The batch over all ranks together.
+        shuffle: Stream in a seeded order, new in each epoch, instead of the set's own.
+        seed: Decides that order. By default, the seed given to Lightning's ``seed_everything``.
+        num_workers: Decoding processes per rank. By default, as many as suit the machine.
+        cache: Where to keep resized images.
+    """
+
+    def __init__(
+        self,
+        images: ImageSet,
+        batch_size: int = 64,
+        shuffle: bool = True,
+        seed: int | None = None,
+        num_workers: int | None = None,
+        cache: ImageCache | None = None,
+    ) -> None:
+        self.batch_size = int(within("batch_size", batch_size, 1))
+        self.shuffle, self.seed = shuffle, global_seed() if seed is None else seed
+        self.num_workers = None if num_workers is None else int(within("num_workers", num_workers))
+        self.cache = cache or ImageCache(0)
+        # A sample's id is its place in the first epoch, as it would be in a live stream.
+        self.images = images.subset(self._permutation(len(images), 0).tolist())
+        self.epoch = self.position = self._resume_at = 0
+
+    def bind(self, model: SourceModel, ranks: Ranks, device: torch.device) -> Self:
+        """Learn whom the batches are for. The LightningModule calls this."""
+        self.preprocessing, self.ranks, self.device = model.preprocessing, ranks, device
+        self.labels = self.images.labels(model.class_names)
+        return self
+
+    def __len__(self) -> int:
+        return -(-len(self.images) // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        size = len(self.images)
+        order = self._permutation(size, self.epoch) if self.epoch else torch.arange(size)
+        self.position, self._resume_at = self._resume_at, 0
+        for batch in self._read(order.split(self.batch_size)[self.position :]):
+            self.position += 1
+            yield batch
+
+    def in_order(self) -> Iterator[Batch]:
+        """One whole pass in the order of the ids, which leaves the stream's position alone."""
+        return self._read(torch.arange(len(self.images)).split(self.batch_size))
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for ``set_epoch``."""
+        return self
+
+    batch_sampler = None  # It looks here too.
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self._resume_at = epoch, 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "position": self.position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.epoch, self._resume_at = state["epoch"], state["position"]
+
+    def _permutation(self, size: int, epoch: int) -> Tensor:
+        if not self.shuffle:
+            return torch.arange(size)
+        return torch.from_numpy(np.random.default_rng([self.seed, epoch]).permutation(size))
+
+    def _read(self, batches: tuple[Tensor, ...]) -> Iterator[Batch]:
+        shares = [ids[self.ranks.share(len(ids))].numpy() for ids in batches]
+        cached = self.cache.of(self.preprocessing)
+        to_decode = sum(path not in cached for path in self.images.paths)
+        reader = DataLoader(
+            _Reader(self.images, shares, self.preprocessing, cached),
+            batch_size=None,
+            num_workers=self._workers(to_decode // self.batch_size),
+            pin_memory=self.device.type == "cuda",
+            worker_init_fn=_outlive_signals,
+            generator=torch.Generator(),  # Or it would draw from the caller's.
+        )
+        for ids, share, images in zip(batches, shares, reader, strict=True):
+            if isinstance(images, str):
+                raise InputError(images)
+            if to_decode:
+                self.cache.add(self.preprocessing, [self.images.paths[i] for i in share], images)
+            yield Batch(images, ids, None if self.labels is None else self.labels[ids])
+
+    def _workers(self, batches_to_decode: int) -> int:
+        if self.num_workers is not None:
+            return min(self.num_workers, batches_to_decode)
+        cores = (os.cpu_count() or 1) // self.ranks.size
+        spare = cores // 4 if self.device.type == "cpu" else cores - 1
+        return max(0, min(spare, 8, batches_to_decode // 4))
+
+
+class _Reader(Dataset[Tensor | str]):
+    """Item i is this rank's share of batch i, or why it cannot be read."""
+
+    def __init__(
+        self,
+        images: ImageSet,
+        shares: list[Any],
+        preprocessing: Preprocessing,
+        cached: dict[str, Tensor],
+    ) -> None:
+        self.images, self.shares = images, shares
+        self.preprocessing, self.cached = preprocessing, cached
+
+    def __len__(self) -> int:
+        return len(self.shares)
+
+    def __getitem__(self, index: int) -> Tensor | str:
+        side = self.preprocessing.side
+        batch = torch.empty(len(self.shares[index]), side, side, 3, dtype=torch.uint8)
+        batch = batch.permute(0, 3, 1, 2)  # Channels last, as decoders and networks like them.
+        for row, sample in enumerate(self.shares[index]):
+            if (image := self.cached.get(self.images.paths[sample])) is None:
+                try:
+                    image = self.preprocessing.resize(self.images.read(sample)[None])[0]
+                except InputError as error:
+                    return str(error)  # Raised in a worker, it would arrive inside a traceback.
+            batch[row] = image
+        return batch
+
+
+def global_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def _outlive_signals(worker: int) -> None:
+    """A scheduler signals workers too, and the main process needs them until it has saved."""
+    if hasattr(signal, "SIGUSR1"):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(60))

@@ -1,0 +1,33 @@
+"""The error for a mistake that the user can mend."""
+
+import math
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A wrong path, setting, model or image. The message is one line and names the fix."""
+
+
+def within(name: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
+    """Return ``value`` if it lies in [low, high]."""
+    if not low <= value <= high:
+        raise InputError(f"{name} must lie in [{low:g}, {high:g}], got {value}.")
+    return value
+
+
+def positive(name: str, value: float) -> float:
+    """Return ``value`` if it is above zero."""
+    if not value > 0:
+        raise InputError(f"{name} must be above 0, got {value}.")
+    return value
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """List names for a message.
+
+    >>> some("abcdefg")
+    'a, b, c, d, e and 2 more'
+    """
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

@@ -1,0 +1,1 @@
+"""Whole experiments: the demo, sweeps, and their tables and figures."""

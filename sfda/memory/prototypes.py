@@ -1,0 +1,69 @@
+"""One feature vector per class, in the three kinds that the COMET papers use."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda.component import Memory, Task
+from sfda.errors import within
+from sfda.types import Outputs, PseudoLabels
+
+
+class Prototypes(Memory, ABC):
+    """Class means, updated before the loss, so that they include the current batch."""
+
+    means: Tensor  # (K, feature_dim)
+    counts: Tensor  # (K,)
+
+    def setup(self, task: Task) -> None:
+        start = task.source_prototypes
+        means = torch.zeros(task.num_classes, task.feature_dim) if start is None else start.clone()
+        self.register_buffer("means", means)
+        self.register_buffer("counts", torch.zeros(task.num_classes, dtype=torch.long))
+
+    def observe_labels(self, outputs: Outputs, pseudo: PseudoLabels) -> None:
+        members = F.one_hot(pseudo.labels, len(self.means) + 1)[:, :-1] * pseudo.selected[:, None]
+        new = members.sum(dim=0)
+        batch_means = members.T.to(self.means) @ outputs.features / new.clamp(min=1)[:, None]
+        self.means.lerp_(batch_means, (self.rates(new) * (new > 0))[:, None])
+        self.counts += new
+
+    @abstractmethod
+    def rates(self, new: Tensor) -> Tensor:
+        """How far each class moves to its batch mean, given its number of new members."""
+
+
+class RunningMeanPrototypes(Prototypes):
+    """COMET-F: the mean of all features that were given the class's pseudo-label."""
+
+    def rates(self, new: Tensor) -> Tensor:
+        return new / (self.counts + new).clamp(min=1)
+
+
+class MovingAveragePrototypes(Prototypes):
+    """The pseudo-labeling study's prototypes: a moving average of each class's batch means.
+
+    Args:
+        rate: The weight of a new batch mean.
+        from_source: Start at the source prototypes, as the released code does, instead of at the
+            class's first batch mean. This uses source information.
+    """
+
+    def __init__(self, rate: float = 0.001, from_source: bool = False) -> None:
+        super().__init__()
+        self.rate = within("rate", rate, 0, 1)
+        self.from_source = self.uses_source = from_source
+
+    def rates(self, new: Tensor) -> Tensor:
+        return torch.where((self.counts > 0) | self.from_source, self.rate, 1.0)
+
+
+class SourcePrototypes(Prototypes):
+    """COMET-P: the source's class means, held fixed. This uses source information."""
+
+    uses_source = True
+
+    def rates(self, new: Tensor) -> Tensor:
+        return torch.zeros_like(new, dtype=self.means.dtype)

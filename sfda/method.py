@@ -1,0 +1,85 @@
+"""A method: the components and settings that a preset names."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import torch
+from torch.optim import Optimizer
+
+from sfda.component import Memory
+from sfda.errors import InputError, positive, within
+from sfda.losses import Loss, Weighting
+from sfda.models.norm import NormMode
+from sfda.models.source_model import Part
+from sfda.predictors import Predictor
+from sfda.pseudo_labelers import PseudoLabeler
+
+Crop = Literal["center", "random"]
+
+
+def nesterov_sgd(params: Iterable[Any]) -> Optimizer:
+    return torch.optim.SGD(params, momentum=0.9, nesterov=True)
+
+
+@dataclass
+class Method:
+    """The options of ``Adapter``, of ``AdaptationModule`` and of ``--model``.
+
+    Args:
+        pseudo_labeler: Labels each batch. Without one, every sample gets the student's class.
+        loss: Named terms; a term set to null is left out. Without any, no weight is trained.
+        weightings: Named factors on the pseudo-labels' weights, likewise.
+        predictor: Gives the answers. Without one, an entropy above 0.5 is unknown.
+        memories: Shared state by name, where a component's default does not suit.
+        threshold: Replaces the predictor's threshold on the unknown score; 1 never rejects.
+        norm: The statistics that batch-norm layers use.
+        trainable: The part of the model that is trained.
+        optimizer: Makes the optimiser from parameter groups.
+        lr: The learning rate.
+        backbone_lr_scale: The backbone's share of that rate.
+        lr_decay: Multiply the rate by (1 + 10·progress)^−0.75.
+        clip_norm: The largest gradient norm.
+        crop: Whether the student reads the centre, or a random crop and flip.
+        offline: Let the method see all images first, and answer with the final model. More than
+            one epoch implies it.
+    """
+
+    pseudo_labeler: PseudoLabeler | None = None
+    loss: dict[str, Loss | None] = field(default_factory=dict)
+    weightings: dict[str, Weighting | None] = field(default_factory=dict)
+    predictor: Predictor | None = None
+    memories: dict[str, Memory] = field(default_factory=dict)
+    threshold: float | None = None
+    norm: NormMode = "frozen"
+    trainable: Part = "all"
+    optimizer: Callable[[Iterable], Optimizer] = nesterov_sgd
+    lr: float = 1e-3
+    backbone_lr_scale: float = 0.1
+    lr_decay: bool = False
+    clip_norm: float | None = None
+    crop: Crop = "center"
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.loss, dict):
+            self.loss = {"main": self.loss}
+        within("lr", self.lr)
+        within("backbone_lr_scale", self.backbone_lr_scale)
+        if self.threshold is not None:
+            within("threshold", self.threshold, 0, 1)
+        if self.clip_norm is not None:
+            positive("clip_norm", self.clip_norm)
+        for name, kind in {"norm": NormMode, "trainable": Part, "crop": Crop}.items():
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(f"{name} must be one of {get_args(kind)}, got {value!r}.")
+        roles: list[tuple[type, Iterable[object]]] = [
+            (PseudoLabeler, [self.pseudo_labeler]),
+            (Loss, self.loss.values()),
+            (Weighting, self.weightings.values()),
+            (Predictor, [self.predictor]),
+        ]
+        for base, parts in roles:
+            for part in parts:
+                if part is not None and not isinstance(part, base):
+                    raise InputError(f"Expected an instance of a {base.__name__}, got {part!r}.")

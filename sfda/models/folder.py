@@ -1,0 +1,61 @@
+"""The model folder: ``config.json`` and ``model.safetensors``, readable without pickle."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from sfda.errors import InputError, some
+from sfda.files import read_json, replacing, write_json
+
+FORMAT = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+
+
+def write_folder(folder: Path, config: dict[str, Any], parts: Mapping[str, nn.Module]) -> None:
+    """Store each part's state under its name."""
+    tensors = {
+        key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, part in parts.items()
+        for key, tensor in part.state_dict(prefix=f"{name}.").items()
+    }
+    with replacing(folder / WEIGHTS) as file:
+        file.write(safetensors.torch.save(tensors))
+    write_json(folder / CONFIG, {"format": FORMAT, **config})
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        if (folder / "model" / CONFIG).is_file():
+            raise InputError(f"{folder} is a run folder. Its model is {folder / 'model'}.")
+        reason = f"it holds no {CONFIG}" if folder.exists() else "it does not exist"
+        raise InputError(f"{folder} is not a model folder: {reason}.")
+    return read_json(folder / CONFIG, FORMAT)
+
+
+def read_weights(folder: Path, name: str) -> dict[str, Tensor]:
+    """The state of the part that was stored under ``name``."""
+    prefix = f"{name}."
+    try:
+        with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+            keys = [key for key in file.keys() if key.startswith(prefix)]  # noqa: SIM118
+            return {key.removeprefix(prefix): file.get_tensor(key) for key in keys}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Could not read {folder / WEIGHTS}: {error}.") from error
+
+
+def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
+    """Load ``weights`` if they fit exactly, and otherwise say how they differ."""
+    own = module.state_dict()
+    differences = {
+        "missing": [key for key in own if key not in weights],
+        "unexpected": [key for key in weights if key not in own],
+        "of another shape": [k for k in own if k in weights and own[k].shape != weights[k].shape],
+    }
+    if found := [f"{kind}: {some(keys, 3)}" for kind, keys in differences.items() if keys]:
+        raise InputError(f"The weights in {origin} do not fit the network ({'; '.join(found)}).")
+    module.load_state_dict(weights)

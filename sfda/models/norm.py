@@ -1,0 +1,166 @@
+"""One batch-norm layer for every mode, on any number of ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from sfda.errors import InputError
+from sfda.ranks import Ranks
+
+NormMode = Literal["frozen", "batch", "running"]
+"""Normalise with the stored statistics, with the batch's, or with both blended."""
+
+Moments = tuple[Tensor, Tensor]
+
+# Stored statistics are the plain mean over the images seen, between these two counts. The first
+# keeps a few images from replacing them; the second gives torch's momentum of 0.1 at batch 64.
+FEWEST_IMAGES = 32
+MOST_IMAGES = 640
+
+
+class BatchNorm(nn.Module):
+    """Stands in for torch's or timm's layer under the same keys; frozen until given a policy."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, layer: _BatchNorm) -> None:
+        super().__init__()
+        if layer.running_mean is None:
+            raise InputError("A BatchNorm layer has no stored statistics, so it cannot be frozen.")
+        self.weight, self.bias, self.eps = layer.weight, layer.bias, layer.eps
+        for name, buffer in layer.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        self.act: nn.Module | None = getattr(layer, "act", None)  # timm fuses its activation.
+        self.policy: Callable[[BatchNorm, Tensor], Tensor] | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.policy is None:
+            x = self.normalize(x, self.running_mean, self.running_var)
+        else:
+            x = self.policy(self, x)
+        return x if self.act is None else self.act(x)
+
+    def normalize(self, x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+        return F.batch_norm(x, mean, var, self.weight, self.bias, False, 0.0, self.eps)
+
+
+def replace_batch_norms(network: nn.Module) -> None:
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, _BatchNorm):
+                setattr(parent, name, BatchNorm(child))
+
+
+def is_norm_layer(module: nn.Module) -> bool:
+    # By name, since several of timm's norm layers share no base class with torch's.
+    return any("Norm" in kind.__name__ for kind in type(module).__mro__) and not hasattr(
+        module, "parametrizations"
+    )
+
+
+class Normalization(nn.Module):
+    """Applies a norm mode, and moves the stored statistics towards the target's.
+
+    A pass only measures statistics. They are stored by ``commit``, once its outputs have proved
+    finite. A batch of one has no statistics of its own, so it is normalised as in "running".
+    """
+
+    def __init__(self, mode: NormMode) -> None:
+        super().__init__()
+        self.mode = mode
+        self.seen = 0
+
+    @contextmanager
+    def applied(
+        self, network: nn.Module, own: int, total: int, ranks: Ranks
+    ) -> Iterator[dict[BatchNorm, Moments]]:
+        """Cover a pass over ``own`` of the batch's ``total`` rows, and yield what it measures."""
+        measured: dict[BatchNorm, Moments] = {}
+        layers = [] if self.mode == "frozen" else batch_norms(network)
+        policy = partial(self._normalize, measured, own / total, total, ranks)
+        for layer in layers:
+            layer.policy = policy
+        try:
+            yield measured
+        finally:
+            for layer in layers:
+                layer.policy = None
+
+    @torch.no_grad()
+    def commit(self, measured: dict[BatchNorm, Moments], count: int) -> None:
+        """Store what a pass over ``count`` images measured."""
+        if measured:
+            stored = [(layer.running_mean, layer.running_var) for layer in measured]
+            # Joined, all layers take a handful of kernels instead of a handful each.
+            old, new = (_joined(moments) for moments in (stored, list(measured.values())))
+            sizes = [len(mean) for mean, _ in stored]
+            for part, blended in enumerate(_blend(old, new, self._rate(count))):
+                torch._foreach_copy_([pair[part] for pair in stored], blended.split(sizes))
+        self.seen += count
+
+    def _normalize(
+        self,
+        measured: dict[BatchNorm, Moments],
+        share: float,
+        total: int,
+        ranks: Ranks,
+        layer: BatchNorm,
+        x: Tensor,
+    ) -> Tensor:
+        if self.mode == "running" or total == 1:
+            measured[layer] = _moments(x.detach(), share, ranks)
+            stored = layer.running_mean, layer.running_var
+            return layer.normalize(x, *_blend(stored, measured[layer], self._rate(total)))
+        if ranks.size == 1:
+            # With a momentum of 1, torch's kernel hands back the batch's statistics for free.
+            mean, var = (torch.zeros_like(layer.running_mean) for _ in range(2))
+            y = F.batch_norm(x, mean, var, layer.weight, layer.bias, True, 1.0, layer.eps)
+            measured[layer] = mean, var * (1 - x.shape[1] / x.numel())
+            return y
+        mean, var = _moments(x, share, ranks)
+        measured[layer] = mean.detach(), var.detach()
+        shape = (-1, *[1] * (x.ndim - 2))
+        y = (x - mean.view(shape)) * (var + layer.eps).rsqrt().view(shape)
+        if layer.weight is not None:
+            y = y * layer.weight.view(shape) + layer.bias.view(shape)
+        return y.to(x.dtype)
+
+    def _rate(self, count: int) -> float:
+        return min(1.0, count / min(max(self.seen + count, FEWEST_IMAGES), MOST_IMAGES))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.seen)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.seen = int(state)
+
+
+def batch_norms(network: nn.Module) -> list[BatchNorm]:
+    return [layer for layer in network.modules() if isinstance(layer, BatchNorm)]
+
+
+def _moments(x: Tensor, share: float, ranks: Ranks) -> Moments:
+    """Each channel's mean and variance over all ranks. A rank's padding has a share of 0."""
+    var, mean = torch.var_mean(x.float(), dim=[0, *range(2, x.ndim)], correction=0)
+    if ranks.size == 1:
+        return mean, var
+    mean, var = mean.double(), var.double()
+    mean, square = ranks.sum(torch.stack([mean, var + mean**2]) * share)
+    return mean.float(), (square - mean**2).clamp(min=0).float()
+
+
+def _blend(old: Moments, new: Moments, rate: float) -> Moments:
+    """The moments of a mixture: the gap between the two means is variance too."""
+    gap = new[0] - old[0]
+    return old[0] + rate * gap, old[1].lerp(new[1], rate) + rate * (1 - rate) * gap**2
+
+
+def _joined(moments: list[Moments]) -> Moments:
+    return torch.cat([mean for mean, _ in moments]), torch.cat([var for _, var in moments])

@@ -1,0 +1,105 @@
+"""The images of a run, as ``--data`` describes them."""
+
+from functools import cached_property
+
+import numpy as np
+from lightning import LightningDataModule
+
+from sfda.data import ClassSplit, ImageCache, ImageLoader, ImageSet, find_images
+from sfda.data.image_set import match_classes
+from sfda.data.loader import global_seed
+from sfda.data.splits import Domain
+from sfda.errors import InputError, some, within
+
+
+class ImageDataModule(LightningDataModule):
+    """Streams the images under a path. ``test`` and ``predict`` read them in the files' order.
+
+    Args:
+        path: A folder of class folders, or a flat folder without labels.
+        classes: Keep only these classes.
+        split: Keep the classes that this category shift gives to ``domain``.
+        domain: The side of the split that the images are.
+        holdout_path: Labelled images that are scored but never adapted on.
+        holdout_fraction: Hold out this seeded share of ``path`` instead.
+        batch_size: The batch over all ranks together.
+        shuffle: Fit in a seeded order. Without it, the files' order is kept.
+        num_workers: Decoding processes per rank. By default, as many as suit the machine.
+        cache_mb: Memory per rank for resized images, used if there are several epochs.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        classes: list[str] | None = None,
+        split: ClassSplit | None = None,
+        domain: Domain = "target",
+        holdout_path: str | None = None,
+        holdout_fraction: float = 0.0,
+        batch_size: int = 64,
+        shuffle: bool = True,
+        num_workers: int | None = None,
+        cache_mb: int = 2048,
+    ) -> None:
+        super().__init__()
+        if holdout_path and holdout_fraction:
+            raise InputError("Give holdout_path or holdout_fraction, not both.")
+        self.path, self.classes, self.split, self.domain = path, classes, split, domain
+        self.holdout_path = holdout_path
+        self.holdout_fraction = within("holdout_fraction", holdout_fraction, 0, 0.9)
+        self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
+        self.seed = global_seed()
+        self.cache: ImageCache | None = None  # Runs in one process may be given one to share.
+        self._own_cache = ImageCache(cache_mb)
+
+    @cached_property
+    def image_sets(self) -> tuple[ImageSet, ImageSet | None]:
+        """The images to stream, and those that are held out."""
+        images = find_images(self.path)
+        names = self._chosen_classes(images)
+        images = images if names is None else images.only(names)
+        if not len(images):
+            raise InputError(f"No image in {self.path} is of the chosen classes.")
+        if self.holdout_fraction:
+            order = np.random.default_rng(self.seed).permutation(len(images))
+            held, kept = np.split(order, [round(self.holdout_fraction * len(images))])
+            images, holdout = images.subset(np.sort(kept)), images.subset(np.sort(held))
+        elif self.holdout_path:
+            holdout = find_images(self.holdout_path)
+            holdout = holdout if names is None else holdout.only(names)
+        else:
+            return images, None
+        if not holdout.class_names or not len(images):
+            raise InputError("Held-out images need labels, and must leave some to adapt on.")
+        return images, holdout
+
+    def train_dataloader(self) -> ImageLoader:
+        return self._loader(self.image_sets[0], self.shuffle)
+
+    def test_dataloader(self) -> ImageLoader:
+        return self._loader(self.image_sets[0], shuffle=False)
+
+    def predict_dataloader(self) -> ImageLoader:
+        return self._loader(self.image_sets[0].without_labels(), shuffle=False)
+
+    def holdout_dataloader(self) -> ImageLoader | None:
+        holdout = self.image_sets[1]
+        return None if holdout is None else self._loader(holdout, shuffle=False)
+
+    def _loader(self, images: ImageSet, shuffle: bool) -> ImageLoader:
+        read_again = self.trainer is not None and self.trainer.max_epochs != 1
+        cache = self.cache or (self._own_cache if read_again else None)
+        return ImageLoader(images, self.batch_size, shuffle, self.seed, self.num_workers, cache)
+
+    def _chosen_classes(self, images: ImageSet) -> list[str] | None:
+        names, found = self.classes, images.class_names
+        if self.split is not None:
+            if names is not None:
+                raise InputError("Give the data's classes or its split, not both.")
+            names = self.split.classes(self.domain, found)
+        if names is not None:
+            matched = match_classes(names, found)
+            if missing := [name for name in names if name not in matched]:
+                has = some(found) or "no class folders"
+                raise InputError(f"{self.path} has no class {some(missing)}. It has {has}.")
+        return names

@@ -1,0 +1,29 @@
+"""Trainer settings that cannot work with the step, each refused with its remedy."""
+
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from sfda.errors import InputError
+
+
+def check_trainer(trainer: Trainer) -> None:
+    refused = {
+        "gradient_clip_val": (trainer.gradient_clip_val, "set the model's clip_norm"),
+        "accumulate_grad_batches": (trainer.accumulate_grad_batches != 1, "raise the batch size"),
+        "overfit_batches": (vars(trainer)["overfit_batches"], "use limit_train_batches"),
+        "sync_batchnorm": (
+            getattr(trainer.strategy, "_layer_sync", None),
+            "batch statistics already span all ranks",
+        ),
+        "precision": (
+            trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"),
+            "use 32, bf16-mixed or 16-mixed",
+        ),
+        "strategy": (
+            not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy),
+            "use auto or ddp",
+        ),
+    }
+    for name, (is_set, remedy) in refused.items():
+        if is_set:
+            raise InputError(f"The Trainer's {name} cannot be set this way: {remedy}.")

@@ -1,0 +1,31 @@
+"""The interface of a pseudo-labeler."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from sfda.component import Component
+from sfda.types import Outputs, PseudoLabels
+
+
+class PseudoLabeler(Component, ABC):
+    """Turns a batch's outputs into pseudo-labels. It runs without gradient."""
+
+    @abstractmethod
+    def forward(self, outputs: Outputs) -> PseudoLabels:
+        """Label every sample; a weight of 0 abstains."""
+
+    def preselect(self, ids: Tensor, teacher: Outputs | None) -> Tensor | None:
+        """Mask the rows that may be selected, if that is known before the student runs.
+
+        This only saves time: the other rows can then pass through the student without gradient.
+        """
+        return None
+
+
+def label_by_score(
+    classes: Tensor, known: Tensor, unknown: Tensor, num_classes: int
+) -> PseudoLabels:
+    """Keep ``classes`` where ``known``, say unknown where ``unknown``, and abstain elsewhere."""
+    return PseudoLabels(torch.where(unknown, num_classes, classes), (known | unknown).float())

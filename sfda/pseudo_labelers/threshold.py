@@ -1,0 +1,27 @@
+"""The model's own answers, where it is confident."""
+
+from sfda.errors import within
+from sfda.pseudo_labelers.base import PseudoLabeler
+from sfda.types import Outputs, PseudoLabels
+
+
+class ThresholdLabeler(PseudoLabeler):
+    """Label with the student's class. It never says unknown.
+
+    Args:
+        min_confidence: The least probability that is selected; 0 selects every sample.
+
+    Example:
+        >>> import torch
+        >>> outputs = Outputs.of(torch.tensor([[0.0, 4.0], [0.1, 0.0]]))
+        >>> ThresholdLabeler(0.9)(outputs).weights.tolist()
+        [1.0, 0.0]
+    """
+
+    def __init__(self, min_confidence: float = 0.0) -> None:
+        super().__init__()
+        self.min_confidence = within("min_confidence", min_confidence, 0, 1)
+
+    def forward(self, outputs: Outputs) -> PseudoLabels:
+        confidence, classes = outputs.probs.max(dim=1)
+        return PseudoLabels(classes, (confidence >= self.min_confidence).float())

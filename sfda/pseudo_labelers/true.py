@@ -1,0 +1,18 @@
+"""The true labels, which make the step supervised training."""
+
+from torch import Tensor
+
+from sfda.pseudo_labelers.base import PseudoLabeler
+from sfda.types import NO_LABEL, Outputs, PseudoLabels
+
+
+class TrueLabeler(PseudoLabeler):
+    """An oracle that hands on the true labels, and abstains where an image has none."""
+
+    oracle = True
+
+    def reveal(self, labels: Tensor) -> None:
+        self._truth = labels
+
+    def forward(self, outputs: Outputs) -> PseudoLabels:
+        return PseudoLabels(self._truth.clamp(min=0), (self._truth != NO_LABEL).float())

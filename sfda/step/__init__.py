@@ -1,0 +1,1 @@
+"""The machinery under ``Adapter``: wiring, network passes and the optimiser."""

@@ -1,0 +1,214 @@
+"""The one adaptation step."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from sfda.component import Component, Memory
+from sfda.errors import InputError
+from sfda.losses import Loss
+from sfda.memory.networks import NetworkCopy
+from sfda.method import Method
+from sfda.models import SourceModel
+from sfda.models.norm import Normalization
+from sfda.predictors import EntropyPredictor
+from sfda.pseudo_labelers import ThresholdLabeler
+from sfda.randomness import SampleRng, seeded
+from sfda.ranks import Ranks
+from sfda.step.baseline import Origin, SourceBaseline
+from sfda.step.guards import finite_rows, labels_on_host, reject_others, tidy_labels
+from sfda.step.optimization import Optimization
+from sfda.step.passes import Passes
+from sfda.step.wiring import Plan, Wiring, components_in
+from sfda.types import Activations, Batch, Outputs, Prediction, PseudoLabels, Step
+
+Optimize = Callable[[Tensor], bool]
+"""Makes an update from a loss, and tells whether it was finite and therefore made."""
+
+
+class Stepper(nn.Module):
+    """A model and a method, wired together. ``Adapter`` adds what a live stream needs."""
+
+    def __init__(
+        self,
+        model: SourceModel,
+        method: Method,
+        seed: int,
+        num_samples: int | None,
+        score_source: bool,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__()
+        self.method, self.seed, self.ranks = method, seed, ranks
+        self.model = model
+        self.normalization = Normalization(method.norm)
+        self.memories = nn.ModuleDict()  # First, so that its hooks run before its readers'.
+        self.pseudo_labeler = method.pseudo_labeler or ThresholdLabeler()
+        self.weightings = nn.ModuleDict({k: w for k, w in method.weightings.items() if w})
+        self.losses = nn.ModuleDict({k: term for k, term in method.loss.items() if term})
+        self.predictor = method.predictor or EntropyPredictor()
+        if method.threshold is not None:
+            self.predictor.threshold = method.threshold
+
+        wiring = Wiring(model, method.memories, num_samples, method.offline and bool(num_samples))
+        with seeded(seed):
+            wiring.set_up(self)
+            self.memories.update(wiring.memories)
+            self.plan = Plan.of(cast(Iterable[Loss], self.losses.values()))
+            self.baseline = self._make_baseline(wiring) if score_source else None
+            self.memories.update(wiring.memories)
+        self.to(model.device)
+        self.components = components_in(self)
+        in_model = set(model.parameters())
+        extra = [weight for weight in self.parameters() if weight not in in_model]
+        self.optimization = Optimization(model, extra, method, ranks)
+
+    def adapt(self, batch: Batch, optimize: Optimize, epoch: int = 0, progress: float = 0) -> Step:
+        """Predict the batch, then learn from it."""
+        passes = self._passes(batch, epoch, self.method.crop == "random", progress)
+        with torch.autocast(passes.device.type, enabled=False), torch.no_grad():
+            outputs = self._forward(passes)
+            seen = outputs.map(Tensor.detach)
+            if not finite_rows(seen).all():
+                return replace(self._answer(seen, batch), update="non-finite")
+            self.normalization.commit(passes.measured, len(batch.ids))
+
+            self._reveal(batch.labels)
+            for component in self.components:
+                component.observe(seen)
+            step = self._answer(seen, batch)
+            pseudo = self._label(seen)
+            selection = labels_on_host(pseudo, seen.num_classes, self.pseudo_labeler)
+            for component in self.components:
+                component.observe_labels(seen, pseudo)
+
+            if self.plan.learns_from(selection, seen.num_classes):
+                with torch.enable_grad():
+                    terms = self.loss_terms(self._add_view(outputs, passes, selection), pseudo)
+                    self.optimization.schedule(progress)
+                    made = optimize(torch.stack(list(terms.values())).sum())
+                losses = {name: term.detach() for name, term in terms.items()}
+                step = replace(step, losses=losses, update="made" if made else "non-finite")
+            for component in self.components:
+                component.after_step(self.model)
+        return replace(step, pseudo=pseudo)
+
+    @torch.no_grad()
+    def infer(self, batch: Batch) -> Step:
+        """Predict the batch from the stored statistics, and change nothing."""
+        passes = self._passes(batch)
+        with torch.autocast(passes.device.type, enabled=False):
+            copies = self._run_copies(passes, self.predictor.memories(), None)
+            outputs = replace(passes(self.model), **copies)  # type: ignore[arg-type]
+            return Step(outputs, self._predict(outputs), batch.labels)
+
+    def surveyors(self, epoch: int) -> list[Component]:
+        """The components that want a frozen pass ahead of this epoch."""
+        due = ("once", "every_epoch") if epoch == 0 else ("every_epoch",)
+        return [component for component in self.components if component.surveys in due]
+
+    @torch.no_grad()
+    def survey(self, steps: Iterable[Step], epoch: int, progress: float) -> None:
+        """Hand those components the frozen pass, whose ``steps`` come in the order of the ids."""
+        rows = [(step.outputs.logits.clone(), step.outputs.features.clone()) for step in steps]
+        logits, features = (torch.cat(part).nan_to_num(0, 0, 0) for part in zip(*rows, strict=True))
+        ids = torch.arange(len(logits))
+        rng = SampleRng(self.seed, epoch, ids)
+        outputs = Outputs(logits, features, features[:, :0], ids.to(logits.device), rng, progress)
+        with torch.autocast(logits.device.type, enabled=False):
+            for component in self.surveyors(epoch):
+                component.survey(outputs)
+
+    def loss_terms(self, outputs: Outputs, pseudo: PseudoLabels) -> dict[str, Tensor]:
+        """Each term of the objective, with its weight."""
+        terms = {name: term.weight * term(outputs, pseudo) for name, term in self.losses.items()}
+        if wrong := [name for name, value in terms.items() if value.ndim]:
+            raise InputError(f"The loss term {wrong[0]!r} must return a scalar.")
+        if not any(value.requires_grad for value in terms.values()):
+            raise InputError(f"No loss term depends on the {self.method.trainable!r} weights.")
+        return terms
+
+    def _passes(
+        self, batch: Batch, epoch: int = 0, random_crop: bool = False, progress: float = 0
+    ) -> Passes:
+        rng = SampleRng(self.seed, epoch, batch.ids)
+        return Passes(batch, rng, self.ranks, self.model.preprocessing, random_crop, progress)
+
+    def _forward(self, passes: Passes) -> Outputs:
+        """Run every network on the plain view, with gradient only where a loss can use it."""
+        copies = self._run_copies(passes, self.components, self.normalization)
+        trained = torch.full((len(passes.ids),), self.plan.trains_plain_view)
+        if self.plan.trains_plain_view and self._may_drop_rows:
+            chosen = self.pseudo_labeler.preselect(passes.ids, copies.get("teacher"))
+            trained = trained if chosen is None else chosen.cpu()
+        if trained.all() or not trained.any():
+            with torch.set_grad_enabled(bool(trained.all())):
+                outputs = passes(self.model, self.normalization)
+        else:
+            rest = passes(self.model, rows=~trained)
+            with torch.enable_grad():
+                outputs = passes(self.model, rows=trained)
+                sums = {n: getattr(outputs, n) + getattr(rest, n) for n in Activations._fields}
+                outputs = replace(outputs, **sums)
+        return replace(outputs, **copies)  # type: ignore[arg-type]
+
+    def _run_copies(
+        self, passes: Passes, wanted: Iterable[Component], normalization: Normalization | None
+    ) -> dict[str, Outputs]:
+        modes = {"teacher": normalization, "source": None}
+        return {
+            name: passes(memory.network, modes[name])
+            for name, memory in self.memories.items()
+            if name in modes and isinstance(memory, NetworkCopy) and memory in wanted
+        }
+
+    def _add_view(self, outputs: Outputs, passes: Passes, selection: PseudoLabels) -> Outputs:
+        if self.plan.view is None:
+            return outputs
+        rows = selection.selected if self._may_drop_rows else None
+        augmented = passes(self.model, self.normalization, rows, self.plan.view)
+        return replace(outputs, augmented=augmented)
+
+    @property
+    def _may_drop_rows(self) -> bool:
+        # With frozen statistics, no sample affects another.
+        return self.plan.selected_only and self.normalization.mode == "frozen"
+
+    def _reveal(self, labels: Tensor | None) -> None:
+        for oracle in (component for component in self.components if component.oracle):
+            if labels is None:
+                raise InputError(f"{type(oracle).__name__} is an oracle: it needs labelled images.")
+            oracle.reveal(labels)
+
+    def _label(self, outputs: Outputs) -> PseudoLabels:
+        pseudo = tidy_labels(self.pseudo_labeler(outputs), outputs, self.pseudo_labeler)
+        for weighting in self.weightings.values():
+            pseudo = replace(pseudo, weights=pseudo.weights * weighting(outputs, pseudo))
+        return pseudo
+
+    def _predict(self, outputs: Outputs) -> Prediction:
+        cleaned = outputs.map(lambda values: values.nan_to_num(0, 0, 0))
+        return reject_others(self.predictor(cleaned), finite_rows(outputs), outputs.num_classes)
+
+    def _answer(self, outputs: Outputs, batch: Batch) -> Step:
+        source = self.baseline(outputs) if self.baseline else None
+        return Step(outputs, self._predict(outputs), batch.labels, source)
+
+    def _make_baseline(self, wiring: Wiring) -> SourceBaseline:
+        origin: Origin = "copy"
+        if wiring.offline or any(part.surveys != "never" for part in components_in(self)):
+            origin = "survey"
+        elif not self.plan.trains and self.method.norm == "frozen" and self.method.crop == "center":
+            origin = "student"
+        by_entropy = isinstance(self.predictor, EntropyPredictor) or self.predictor.threshold == 1
+        threshold = self.predictor.threshold if by_entropy else None
+        baseline = SourceBaseline(origin, 0.5 if threshold is None else threshold)
+        wiring.set_up(baseline)
+        return baseline
+
+    @property
+    def named_memories(self) -> dict[str, Memory]:
+        return cast(dict[str, Memory], dict(self.memories.items()))

@@ -1,0 +1,101 @@
+"""Running networks over one batch."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sfda.data.augmentation import Augmentation
+from sfda.models import Preprocessing, SourceModel
+from sfda.models.norm import BatchNorm, Moments, Normalization
+from sfda.models.preprocessing import to_unit_range
+from sfda.randomness import SampleRng
+from sfda.ranks import Ranks
+from sfda.types import Activations, Batch, Outputs
+
+# On a CPU, this many pixels at a time keep a network's activations in the cache.
+CHUNK_PIXELS = 8 * 224 * 224
+
+
+class Passes:
+    """Takes this rank's share of a batch through a network, and gives the whole batch's outputs."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        rng: SampleRng,
+        ranks: Ranks,
+        preprocessing: Preprocessing,
+        random_crop: bool = False,
+        progress: float = 0.0,
+    ) -> None:
+        self.rng, self.ranks, self.progress = rng, ranks, progress
+        self.flips = preprocessing.flips
+        self.share = ranks.share(len(batch.ids))
+        self.images = preprocessing.crop(batch.images, rng[self.share] if random_crop else None)
+        self.device = self.images.device
+        self.ids = batch.ids.to(self.device, non_blocking=True)
+        self.measured: dict[BatchNorm, Moments] = {}  # By the latest pass.
+        # The caller's mixed precision, kept for the networks while components run without it.
+        # Its cache of cast weights would hand a gradient-free copy to a pass that needs gradient.
+        kind = self.device.type
+        dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._precision = partial(torch.autocast, kind, dtype, enabled, cache_enabled=False)
+
+    def __call__(
+        self,
+        network: SourceModel,
+        normalization: Normalization | None = None,
+        rows: Tensor | None = None,
+        view: Augmentation | None = None,
+    ) -> Outputs:
+        """Run the rows in the host mask ``rows``, or all. Other rows' outputs are zeros."""
+        images, rng, size = self.images, self.rng[self.share], len(self.ids)
+        places = torch.arange(size)[self.share]
+        if rows is not None:
+            own = rows[self.share].nonzero()[:, 0]
+            images = images.index_select(0, own.to(self.device, non_blocking=True))
+            rng, places = rng[own], places[own]
+        if view is not None and len(images):
+            images = self._augment(view, images, rng)
+        total = size if rows is None else int(rows.sum())
+        parts = self._run(network, normalization, images, total)
+        if len(places) < size or self.ranks.size > 1:
+            joined = torch.cat(parts, dim=1)
+            whole = joined.new_zeros(size, joined.shape[1])
+            whole = whole.index_copy(0, places.to(self.device, non_blocking=True), joined)
+            widths = [part.shape[1] for part in parts]
+            parts = Activations(*self.ranks.gather(whole).split(widths, dim=1))
+        return Outputs(*parts, self.ids, self.rng, self.progress)
+
+    def _augment(self, view: Augmentation, images: Tensor, rng: SampleRng) -> Tensor:
+        chunks = self._chunks(images)
+        return _join([view(to_unit_range(images[rows]), rng[rows], self.flips) for rows in chunks])
+
+    def _run(
+        self, network: SourceModel, normalization: Normalization | None, images: Tensor, total: int
+    ) -> Activations:
+        count = len(images)
+        if not count:
+            # A rank without rows runs a blank one, to join every collective that the others make.
+            images = images.new_zeros(1, *images.shape[1:])
+        coupled = normalization is not None and normalization.mode != "frozen"
+        statistics: Callable = partial(nullcontext, {})
+        if normalization is not None and coupled:
+            statistics = partial(normalization.applied, network, count, total, self.ranks)
+        with self._precision(), statistics() as self.measured:
+            chunks = [slice(None)] if coupled else self._chunks(images)
+            results = [network(images[rows]) for rows in chunks]
+        return Activations(*(_join(list(part))[:count] for part in zip(*results, strict=True)))
+
+    def _chunks(self, images: Tensor) -> list[slice]:
+        if self.device.type != "cpu":
+            return [slice(None)]
+        length = max(1, CHUNK_PIXELS // (images.shape[2] * images.shape[3]))
+        return [slice(start, start + length) for start in range(0, len(images), length)]
+
+
+def _join(chunks: list[Tensor]) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks)

@@ -1,0 +1,45 @@
+import os
+
+# Before torch and wandb load: tests run side by side, and nothing may reach a server.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+import pytest
+from helpers import SOURCE_CLASSES, TARGET_CLASSES, run, write_images
+from hypothesis import settings
+
+from sfda.models import SourceModel
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    """Keep one test's seed and files away from the next."""
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def source_images(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("source"), SOURCE_CLASSES, 128, shifted=False)
+
+
+@pytest.fixture(scope="session")
+def target_images(tmp_path_factory):
+    """A prime number of images: three of the four source classes, and one new one."""
+    return write_images(tmp_path_factory.mktemp("target"), TARGET_CLASSES, 53, shifted=True)
+
+
+@pytest.fixture(scope="session")
+def source_folder(tmp_path_factory, source_images):
+    """The folder of a small trained model."""
+    run_dir = tmp_path_factory.mktemp("source_run")
+    recipe = {"model.backbone": "small_cnn", "model.image_size": 16, "model.save_prototypes": True}
+    run("fit", source_images, run_dir, "source", **recipe, **{"trainer.max_epochs": 4})
+    return run_dir / "model"
+
+
+@pytest.fixture
+def model(source_folder):
+    return SourceModel.load(source_folder)
