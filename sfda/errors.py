@@ -1,11 +1,19 @@
 """The error for a mistake that the user can mend."""
 
 import math
+import re
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """A wrong path, setting, model or image. The message is one line and names the fix."""
+
+
+def parser_error(message: str) -> InputError:
+    """Keep the cause from jsonargparse's message, without the other types that it tried."""
+    noise = r"Does not validate against|Subtypes:|Errors:|Given value|NoneType|Expected a path"
+    lines = [line.strip(" -") for line in message.splitlines() if not re.search(noise, line)]
+    return InputError(" ".join(lines) or message)
 
 
 def within(name: str, value: float, low: float = 0.0, high: float = math.inf) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from sfda.errors import InputError
+from sfda.errors import InputError, parser_error
 
 DEFAULT = "comet"
 
@@ -59,4 +59,4 @@ def method_options(name: str | Path) -> dict[str, Any]:
     try:
         return vars(parser.instantiate(parser.parse_object({"model": settings})).model)
     except ArgumentError as error:
-        raise InputError(f"{name}: {error}") from error
+        raise parser_error(f"{name}:\n{error}") from error

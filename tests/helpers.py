@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 from sfda import presets
 from sfda.cli.run import Run
 from sfda.data import find_images
+from sfda.run_folder import flatten
 
 SOURCE_CLASSES = ["ant", "bee", "cat", "dog"]
 TARGET_CLASSES = ["ant", "bee", "dog", "eel"]
@@ -71,6 +74,27 @@ def weights(run_dir):
 
 def same_state(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def assert_same_run(run_dir, expected_dir, tolerance=0.0):
+    """Two run folders hold the same answers, scores, curves and weights, whatever their timings."""
+
+    def content(folder):
+        folder = Path(folder)
+        results = json.loads((folder / "results.json").read_text())
+        curves = pd.read_csv(folder / "metrics.csv").drop(columns="images_per_second")
+        answers = pd.read_csv(folder / "predictions.csv", index_col=["path", "prediction"])
+        scores = {name: value for name, value in flatten(results) if not name.startswith("speed")}
+        return answers, curves, scores, weights(folder) if (folder / "model").exists() else {}
+
+    (*tables, scores, tensors), (*expected_tables, expected_scores, expected) = map(
+        content, (run_dir, expected_dir)
+    )
+    close = {"atol": tolerance, "rtol": tolerance}
+    for pair in zip(tables, expected_tables, strict=True):
+        pd.testing.assert_frame_equal(*pair, check_exact=False, obj=str(run_dir), **close)
+    assert scores == pytest.approx(expected_scores, abs=2 * tolerance), run_dir
+    torch.testing.assert_close(tensors, expected, msg=lambda text: f"{run_dir}: {text}", **close)
 
 
 def _text(value):

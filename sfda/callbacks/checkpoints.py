@@ -63,6 +63,14 @@ class Checkpoints(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
         checkpoint["format"] = FORMAT
+        if pl_module.epoch_ends:
+            # Lightning closes the epoch only after this hook. Resumed under `max_steps`, it would
+            # take the next epoch for the open one, and skip it.
+            loop = checkpoint["loops"]["fit_loop"]
+            for counts in loop["epoch_progress"].values():
+                counts["completed"] = counts["processed"] = counts["started"]
+            batches = loop["epoch_loop.batch_progress"]
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
         check_format(checkpoint, self.path, FORMAT)

@@ -15,8 +15,9 @@ from sfda.callbacks.checkpoints import Interrupted
 from sfda.cli.arguments import prepare
 from sfda.cli.summary import print_summary
 from sfda.data import ImageCache
-from sfda.errors import InputError
+from sfda.errors import InputError, parser_error
 from sfda.modules import AdaptationModule, ImageDataModule, SourceTrainingModule
+from sfda.modules.trainer_checks import check_trainer
 from sfda.run_folder import RunFolder, binding_settings
 
 TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_model_summary": False}
@@ -24,7 +25,7 @@ TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_mode
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(message) from ex
+        raise parser_error(message) from ex
 
 
 class Run(LightningCLI):
@@ -75,7 +76,7 @@ class Run(LightningCLI):
         try:
             super().instantiate_classes()
         except (MisconfigurationException, ValueError) as error:
-            raise InputError(str(error)) from error
+            raise parser_error(str(error)) from error
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.datamodule.cache = self.cache
@@ -87,6 +88,7 @@ class Run(LightningCLI):
         if options["enable_checkpointing"] is not False:
             callbacks.append(Checkpoints(self.folder.checkpoint, self.config.checkpoint_minutes))
         trainer = self._instantiate_trainer(options, callbacks)
+        check_trainer(trainer, fitting=self.command == "fit")
         self.datamodule.trainer = trainer
         self.writer.holdout = self.datamodule.holdout_dataloader()
         return trainer

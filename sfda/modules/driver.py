@@ -58,7 +58,7 @@ class StepModule(LightningModule):
         return self.adapter.model
 
     def setup(self, stage: str) -> None:
-        check_trainer(self.trainer)
+        check_trainer(self.trainer, fitting=stage == "fit")
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # By design.
         ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
         if self._fitted:

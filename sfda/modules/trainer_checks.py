@@ -6,7 +6,10 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from sfda.errors import InputError
 
 
-def check_trainer(trainer: Trainer) -> None:
+def check_trainer(trainer: Trainer, fitting: bool) -> None:
+    limits = (trainer.max_epochs, trainer.max_steps, trainer.limit_train_batches)
+    if fitting and 0 in limits:
+        raise InputError("The Trainer's limits leave no batch to fit on.")
     refused = {
         "gradient_clip_val": (trainer.gradient_clip_val, "set the model's clip_norm"),
         "accumulate_grad_batches": (trainer.accumulate_grad_batches != 1, "raise the batch size"),

@@ -1,0 +1,63 @@
+"""Real processes on gloo give the results of one process."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import several_ranks
+import torch
+from helpers import assert_same_run, command_line
+
+from sfda import presets
+from sfda.ranks import Ranks
+
+
+def launch(size, nodes, *args):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size // nodes}"]
+    torchrun += [f"--nnodes={nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [several_ranks.__file__, *map(str, args)]
+    jobs = [subprocess.Popen([*torchrun, f"--node-rank={node}", *script]) for node in range(nodes)]
+    try:
+        assert [job.wait(timeout=900) for job in jobs] == [0] * nodes
+    finally:
+        for job in jobs:
+            job.terminate()
+
+
+@pytest.mark.parametrize(
+    ("size", "nodes"),
+    [
+        (2, 1),
+        pytest.param(3, 1, marks=pytest.mark.slow),
+        pytest.param(2, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_presets_and_gradients_equal_one_process(size, nodes, source_folder, target_images):
+    launch(size, nodes, source_folder, target_images, "several", *presets.method_names())
+    for norm in ("frozen", "batch", "running"):
+        expected = several_ranks.comet_gradients(source_folder, target_images, norm, Ranks())
+        for name in ("model.backbone.0.weight", "losses.contrastive.projector.0.weight"):
+            assert expected[name].abs().max() > 0.01
+        for rank in range(size):
+            gradients = torch.load(f"several/{norm}-{rank}.pt")
+            torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)
+    for preset in presets.method_names():
+        several_ranks.run_preset(preset, source_folder, target_images, "one")
+        assert_same_run(f"several/{preset}", f"one/{preset}", tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_devices_flag_launches_the_ranks_itself(source_folder, target_images):
+    options = {"model.source": source_folder}
+    for command in ("fit", "predict"):
+        for devices in (1, 2):
+            args = command_line(target_images, f"{command}{devices}", **options)
+            sfda = [Path(sys.executable).with_name("sfda"), command, f"--trainer.devices={devices}"]
+            subprocess.run([*sfda, *args], check=True, timeout=600)
+        assert json.loads(Path(f"{command}2/results.json").read_text())["speed"]["ranks"] == 2
+        assert_same_run(f"{command}2", f"{command}1", tolerance=1e-3)

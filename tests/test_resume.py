@@ -1,0 +1,177 @@
+"""An interrupted run, carried on by the same command, ends as an uninterrupted one."""
+
+import errno
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from helpers import assert_same_run, command_line, short_run, write_images
+
+from sfda import AdaptationModule, InputError, SourceModel, presets
+from sfda.callbacks import Checkpoints
+from sfda.cli.run import Run
+from sfda.data import ImageLoader, find_images
+from sfda.run_folder import RunFolder
+
+
+class SignalAfter(lightning.Callback):
+    """Sends this process a real signal during its n-th batch."""
+
+    def __init__(self, batches, number=signal.SIGTERM):
+        self.left, self.number = batches, number
+
+    def on_train_batch_start(self, *_):
+        self.left -= 1
+        if not self.left:
+            os.kill(os.getpid(), self.number)
+
+
+def attempt(args, *callbacks):
+    """Run `sfda fit`, and give its exit status."""
+    run = Run("fit", args)
+    run.trainer.callbacks[:0] = callbacks
+    try:
+        run.execute()
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+@pytest.fixture
+def arguments(source_folder, target_images):
+    def arguments(run_dir, preset="comet", **options):
+        model = {"model.source": source_folder, "data.holdout_path": target_images}
+        if preset == "source":
+            model = {"model.backbone": "small_cnn", "model.image_size": 16}
+        return command_line(target_images, run_dir, preset, **model | short_run(preset) | options)
+
+    return arguments
+
+
+@pytest.mark.parametrize("preset", presets.method_names())
+def test_run_resumes_after_every_second_batch(preset, arguments):
+    attempt(arguments("whole", preset))
+    statuses = []
+    while 0 not in statuses:  # Four batches an epoch, so it stops in mid-epoch and between epochs.
+        statuses.append(attempt(arguments("pieces", preset), SignalAfter(2)))
+    assert statuses == [143] * (2 * short_run(preset)["trainer.max_epochs"] - 1) + [0]
+    assert_same_run("pieces", "whole")
+    assert not Path("pieces/checkpoint.ckpt").exists()
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
+def test_run_resumes_after_every_batch_with_other_workers(arguments, precision):
+    options = {"trainer.precision": precision, "trainer.max_epochs": 3, "trainer.max_steps": 6}
+    attempt(arguments("whole", "source", **options))
+    for batch in range(6):
+        args = arguments("pieces", "source", **options, **{"data.num_workers": batch % 2})
+        assert attempt(args, SignalAfter(1, signal.SIGUSR1)) == (138 if batch < 5 else 0)
+    assert_same_run("pieces", "whole")
+
+
+def test_other_settings_are_refused_and_named(arguments):
+    attempt(arguments("run"), SignalAfter(1))
+    with pytest.raises(InputError, match=r"data\.batch_size was 16, is 8"):
+        attempt(arguments("run", **{"data.batch_size": 8}))
+
+
+def test_full_disk_leaves_the_last_checkpoint(arguments):
+    attempt(arguments("whole"))
+    attempt(arguments("run"), SignalAfter(1))
+    saved, limits = (
+        Path("run/checkpoint.ckpt").read_bytes(),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"Could not write .*checkpoint\.ckpt") as caught:
+            attempt(arguments("run", checkpoint_minutes=0))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert Path("run/checkpoint.ckpt").read_bytes() == saved
+    assert not list(Path("run").glob(".*"))
+    attempt(arguments("run"))
+    assert_same_run("run", "whole")
+
+
+def test_module_built_in_python_resumes_without_pickle(source_folder, target_images):
+    def fit(*callbacks, **options):
+        module = AdaptationModule.from_preset(
+            "comet", SourceModel.load(source_folder), norm="batch"
+        )
+        callbacks = [*callbacks, Checkpoints("saved.ckpt")]
+        trainer = lightning.Trainer(
+            max_epochs=1, callbacks=callbacks, accelerator="cpu", logger=False
+        )
+        trainer.fit(module, ImageLoader(find_images(target_images), 16), **options)
+        return module.state_dict()
+
+    whole = fit()
+    with pytest.raises(SystemExit, match="143"):
+        fit(SignalAfter(3))
+    torch.testing.assert_close(
+        fit(ckpt_path="saved.ckpt", weights_only=True), whole, atol=0, rtol=0
+    )
+
+
+def start(args):
+    return subprocess.Popen([sys.executable, "-m", "sfda", "fit", *args], start_new_session=True)
+
+
+def wait_for(condition, job):
+    while job.poll() is None and not condition():
+        time.sleep(0.001)
+
+
+def renewed(path):
+    """A condition that holds once the file has been written anew."""
+
+    def stamp():
+        return path.stat().st_mtime_ns if path.exists() else None
+
+    before = stamp()
+    return lambda: stamp() != before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("placement", "kills"), [({"data.num_workers": 2}, 14), ({"trainer.devices": 2}, 6)]
+)
+def test_run_survives_being_killed_at_random_moments(placement, kills, source_folder, tmp_path):
+    images = write_images(tmp_path / "images", ["ant", "bee", "eel"], 1999, shifted=True)
+    options = {
+        "model.source": source_folder,
+        "model.norm": "batch",
+        "data.batch_size": 8,
+    } | placement
+    assert start(command_line(images, "whole", "comet", **options)).wait() == 0
+    args = command_line(images, "run", "comet", **options, checkpoint_minutes=0.002)
+    folder, chance, torn = RunFolder("run"), random.Random(0), 0
+    partial = folder.path / ".checkpoint.ckpt.partial"
+    for kill in range(kills):
+        job = start(args)
+        wait_for(renewed(folder.checkpoint), job)
+        if kill % 2:
+            wait_for(partial.exists, job)
+        else:
+            time.sleep(chance.uniform(0, 0.2))
+        os.killpg(job.pid, signal.SIGKILL)
+        assert job.wait() == -signal.SIGKILL
+        torn += partial.exists()
+    assert torn > 0
+
+    job = start(args)  # A scheduler signals every process of the job, workers included.
+    wait_for(renewed(folder.checkpoint), job)
+    os.killpg(job.pid, signal.SIGTERM)
+    assert job.wait(timeout=50) == 143
+    assert start(args).wait() == 0
+    assert_same_run("run", "whole")
