@@ -61,6 +61,7 @@ class Run(LightningCLI):
         add(
             "--save_outputs", action=ActionYesNo, nargs="?", help="Save probabilities and features."
         )
+        add("--report", action=ActionYesNo, nargs="?", default=True, help="Write report.html.")
         add("--checkpoint_minutes", type=float, default=5.0, help="The time between checkpoints.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
