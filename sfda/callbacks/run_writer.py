@@ -50,6 +50,7 @@ class RunWriter(StepCallback):
         super().__init__()
         self.folder, self.curves = folder, curves
         self.holdout, self.save_outputs = holdout, save_outputs
+        self.save_model = True
         self.claim: Callable[[], None] = lambda: None  # Readies the folder, once the run starts.
 
     def start(self, trainer: Trainer, module: StepModule) -> None:
@@ -96,7 +97,7 @@ class RunWriter(StepCallback):
             self._score_holdout(trainer, module)
         if not trainer.is_global_zero:
             return
-        if self.fitting:
+        if self.fitting and self.save_model:
             module.save(self.folder.model)
         self.record.write_predictions(self.folder.predictions, self.loader.images.paths)
         if self.save_outputs:

@@ -61,6 +61,7 @@ class Run(LightningCLI):
         add(
             "--save_outputs", action=ActionYesNo, nargs="?", help="Save probabilities and features."
         )
+        add("--save_model", action=ActionYesNo, nargs="?", default=True, help="Write model/.")
         add("--report", action=ActionYesNo, nargs="?", default=True, help="Write report.html.")
         add("--checkpoint_minutes", type=float, default=5.0, help="The time between checkpoints.")
 
@@ -85,6 +86,7 @@ class Run(LightningCLI):
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
         curves = Curves()
         self.writer = RunWriter(self.folder, curves, save_outputs=self.config.save_outputs)
+        self.writer.save_model = self.config.save_model
         callbacks: list[Callback] = [curves, self.writer]
         if options["enable_checkpointing"] is not False:
             callbacks.append(Checkpoints(self.folder.checkpoint, self.config.checkpoint_minutes))
