@@ -86,3 +86,6 @@ class Component(nn.Module):
 
 class Memory(Component):
     """State that components share. The Adapter holds it and calls each of its hooks once."""
+
+    acts_alone: bool = False
+    """Whether its hooks are its purpose, so that a method which names it has it unasked."""

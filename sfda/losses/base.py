@@ -29,6 +29,9 @@ class Loss(Component, ABC):
     view: Augmentation | None = None
     """How to make ``outputs.augmented``, if it reads that."""
 
+    views_selected_alone: bool = False
+    """Whether the view leaves the other rows out even where that changes its batch statistics."""
+
     trains_plain_view: bool = True
     """False if the gradient flows through the augmented view alone."""
 

@@ -56,6 +56,7 @@ class Stepper(nn.Module):
         wiring = Wiring(model, method.memories, num_samples, method.offline and bool(num_samples))
         with seeded(seed):
             wiring.set_up(self)
+            wiring.add_unasked()
             self.memories.update(wiring.memories)
             self.plan = Plan.of(cast(Iterable[Loss], self.losses.values()))
             self.baseline = self._make_baseline(wiring) if score_source else None
@@ -168,7 +169,8 @@ class Stepper(nn.Module):
     def _add_view(self, outputs: Outputs, passes: Passes, selection: PseudoLabels) -> Outputs:
         if self.plan.view is None:
             return outputs
-        rows = selection.selected if self._may_drop_rows else None
+        alone = self._may_drop_rows or self.plan.views_selected_alone
+        rows = selection.selected if alone else None
         augmented = passes(self.model, self.normalization, rows, self.plan.view)
         return replace(outputs, augmented=augmented)
 

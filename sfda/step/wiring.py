@@ -19,7 +19,7 @@ def components_in(module: nn.Module) -> list[Component]:
 
 
 class Wiring:
-    """Sets components up. A memory exists once a component has asked for it, and only then."""
+    """Sets components up. A memory exists only if a component asks for it, or it acts alone."""
 
     def __init__(
         self,
@@ -49,6 +49,11 @@ class Wiring:
             task = Task(self.model, self._memory, self.num_samples, self.offline, prototypes)
             component.setup(task)
 
+    def add_unasked(self) -> None:
+        for name, memory in self.configured.items():
+            if memory.acts_alone:
+                self._memory(name, Memory)
+
     def _memory(self, name: str, kind: type[M], default: Callable[[], M] | None = None) -> M:
         if name not in self.memories:
             new = self.configured[name] if name in self.configured else (default or kind)()
@@ -70,6 +75,7 @@ class Plan:
     selected_only: bool
     needs_known: bool
     view: Augmentation | None
+    views_selected_alone: bool
 
     @classmethod
     def of(cls, terms: Iterable[Loss]) -> Self:
@@ -83,6 +89,7 @@ class Plan:
             selected_only=all(term.rows == "selected" for term in terms),
             needs_known=any(term.needs_known for term in terms),
             view=views[0] if views else None,
+            views_selected_alone=all(term.views_selected_alone for term in terms if term.view),
         )
 
     def learns_from(self, pseudo: PseudoLabels, num_classes: int) -> bool:
