@@ -23,7 +23,7 @@ def prepare(command: str, args: list[str]) -> Arguments:
     paths, flags = _separate(args)
     models = {path: presets.read_config(path).get("model") or {} for path in paths}
     trains_source = "--model.backbone" in flags or any("backbone" in m for m in models.values())
-    methods = [path.stem for path, model in models.items() if len(PARTS & set(model)) > 1]
+    methods = [path.stem for path, model in models.items() if len(_named_parts(model)) > 1]
     if len(methods) + trains_source > 1:
         named = " and ".join([*methods, *["source"] * trains_source])
         raise InputError(f"A run takes one method, but the configs name {named}.")
@@ -37,6 +37,11 @@ def prepare(command: str, args: list[str]) -> Arguments:
         paths.insert(0, presets.find_config(presets.DEFAULT))
     configs = [arg for path in paths for arg in ("--config", _with_names_as_text(path))]
     return Arguments([*configs, *flags], trains_source)
+
+
+def _named_parts(model: dict[str, Any]) -> list[str]:
+    """The parts that a config chooses. Giving arguments to a part that stands does not count."""
+    return [part for part in PARTS & set(model) if set(_section(model, part)) != {"init_args"}]
 
 
 def _separate(args: list[str]) -> tuple[list[Path], list[str]]:
