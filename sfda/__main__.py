@@ -17,6 +17,7 @@ COMMANDS = {
     "fit": ("cli.run", "Adapt a model to images, or train a source model with --config source."),
     "test": ("cli.run", "Score a frozen model on labelled images."),
     "predict": ("cli.run", "Predict with a frozen model."),
+    "sweep": ("experiments.sweep", "Run a grid of methods, tasks and seeds."),
 }
 
 

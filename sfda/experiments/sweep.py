@@ -1,0 +1,109 @@
+"""Run a grid of methods, tasks and seeds. Other flags go to every cell, as to `sfda fit`."""
+
+import gc
+import re
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from sfda import presets
+from sfda.errors import InputError
+from sfda.experiments.sweep_file import Cell, matching, read_cells, shard
+from sfda.run_folder import binding_settings
+
+OWN_FLAGS = ("--run_dir", "--seed_everything", "--model.source", "--data.path")
+
+
+def main(command: str, args: list[str]) -> None:
+    options, flags = _parse(args)
+    path = find_sweep(options.sweep)
+    everything = read_cells(path, options.data_root.resolve())
+    if not (chosen := matching(everything, options.only)):
+        raise InputError(f"No cell matches --only. The names look like {everything[0].name}.")
+    cells = shard(chosen, *_read_shard(options.shard))
+    if options.list:
+        for cell in cells:
+            done = (options.out / path.stem / cell.name / "results.json").exists()
+            print("done" if done else "todo", cell.name)
+        print(f"{len(cells)} of the sweep's {len(everything)} cells.", file=sys.stderr)
+        return
+    places = {cell.name: place for place, cell in enumerate(everything)}
+    if failed := _run(path.stem, cells, places, options, flags):
+        sys.exit("\n".join(["Failed, with the cause in each folder's error.txt:", *failed]))
+
+
+def find_sweep(name: str) -> Path:
+    shipped = {path.stem: path for path in sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))}
+    for path in (shipped.get(name), Path(name), presets.CONFIGS.parent / name):
+        if path and path.is_file():
+            return path
+    raise InputError(f"No sweep {name!r}: give a YAML file or one of {', '.join(shipped)}.")
+
+
+def _run(
+    name: str, cells: list[Cell], places: dict[str, int], options: Namespace, flags: list[str]
+) -> list[str]:
+    """Show a line for each cell, and give the folders of those that failed."""
+    from sfda.experiments.sweep_runner import Runner  # Listing does without torch.
+
+    gc.freeze()  # Or the collection after each cell would walk through all that is imported.
+    source_flags = [*filter(_changes_no_result, flags), *(f"--{s}" for s in options.source)]
+    runner = Runner(name, options.out.resolve(), flags, source_flags, options.cache_mb)
+    todo = [cell for cell in cells if "--overwrite" in flags or not runner.is_finished(cell)]
+    print(f"{len(cells)} cells, {len(cells) - len(todo)} of them finished.", flush=True)
+    failed, start = [], time.monotonic()
+    for count, (cell, outcome) in enumerate(runner.run(todo, places), start=1):
+        if isinstance(outcome, Exception):
+            failed.append(str(options.out / name / cell.name))
+        left = timedelta(seconds=round((time.monotonic() - start) * (len(todo) / count - 1)))
+        print(f"[{count}/{len(todo)}, {left} left] {cell.name}: {_describe(outcome)}", flush=True)
+    print(f"For the tables: sfda report {options.out / name}")
+    return failed
+
+
+def _describe(outcome: dict[str, Any] | Exception) -> str:
+    if isinstance(outcome, Exception):
+        kind = "" if isinstance(outcome, InputError) else f"{type(outcome).__name__}:"
+        return " ".join(["FAILED.", *f"{kind} {outcome}".split()])
+    scores = outcome["metrics"]
+    names = [name for name in ("h_score", "accuracy") if name in scores]
+    return f"{names[0]} {100 * scores[names[0]]:.1f}" if names else "no labels to score"
+
+
+def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
+    parser = ArgumentParser(prog="sfda sweep", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("sweep", help="A YAML file, or the name of a shipped one. It comes first.")
+    add("--data_root", type=Path, default=Path("data"), help="Where the tasks' paths start.")
+    add("--out", type=Path, default=Path("runs"), help="Gets a folder for the sweep, and sources/.")
+    add("--shard", default="0/1", metavar="I/N", help="Run part I of N, counted from 0.")
+    add("--only", action="append", default=[], metavar="REGEX", help="Keep the cells that match.")
+    add("--list", action="store_true", help="Show the cells, and run nothing.")
+    add("--source", action="append", default=[], metavar="KEY=VALUE", help="For source training.")
+    add("--cache_mb", type=int, default=2048, help="Memory for decoded images.")
+    options, words = parser.parse_known_args(args)
+    flags: list[str] = []
+    for word in words:
+        if word.startswith("--"):
+            flags.append(word)
+        elif flags and "=" not in flags[-1]:
+            flags[-1] += f"={word}"
+        else:
+            raise InputError(f"Unexpected {word!r}. The form is: sfda sweep FILE [--flag value].")
+    if taken := [flag for flag in flags if flag.partition("=")[0] in OWN_FLAGS]:
+        raise InputError(f"The sweep sets {taken[0]} for each cell. Use --out, or the sweep file.")
+    return options, flags
+
+
+def _changes_no_result(flag: str) -> bool:
+    return not binding_settings(f"{flag.partition('=')[0].removeprefix('--')}: 0")
+
+
+def _read_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch("([0-9]{1,5})/([0-9]{1,5})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard takes I/N with I from 0 to N-1, such as 0/4; got {text!r}.")
+    return int(match[1]), int(match[2])
