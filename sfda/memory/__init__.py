@@ -1,6 +1,7 @@
 """State that components share. The Adapter owns each memory and updates it once per batch."""
 
 from sfda.component import Memory
+from sfda.memory.bank import FeatureBank
 from sfda.memory.networks import FrozenSource, MeanTeacher
 from sfda.memory.prototypes import (
     MovingAveragePrototypes,
@@ -8,8 +9,10 @@ from sfda.memory.prototypes import (
     RunningMeanPrototypes,
     SourcePrototypes,
 )
+from sfda.memory.source_pull import SourcePull
 
 __all__ = [
+    "FeatureBank",
     "FrozenSource",
     "MeanTeacher",
     "Memory",
@@ -17,4 +20,5 @@ __all__ = [
     "Prototypes",
     "RunningMeanPrototypes",
     "SourcePrototypes",
+    "SourcePull",
 ]

@@ -1,0 +1,83 @@
+"""The latest feature and prediction of each sample."""
+
+from typing import Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda.component import Memory, Task
+from sfda.errors import InputError, within
+from sfda.models import SourceModel
+from sfda.types import Outputs
+
+Written = Literal["before", "after"]
+
+
+class FeatureBank(Memory):
+    """The student's features and probabilities, overwritten batch by batch, without gradient.
+
+    Offline there is one row per sample id, and a frozen pass fills them all before the first
+    epoch. Otherwise the rows are a ring of the latest samples, and ``filled`` masks those in use.
+
+    Args:
+        capacity: The rows of the ring. An offline bank holds every sample.
+        written: Whether a batch enters before or after the weightings and losses read the bank.
+        refill: Offline, repeat the frozen pass ahead of every epoch.
+        unit_features: Scale each feature to unit length.
+    """
+
+    features: Tensor  # (rows, feature_dim)
+    probs: Tensor  # (rows, K)
+    filled: Tensor  # (rows,)
+
+    def __init__(
+        self,
+        capacity: int = 4096,
+        written: Written = "before",
+        refill: bool = False,
+        unit_features: bool = True,
+    ) -> None:
+        super().__init__()
+        if written not in get_args(Written):
+            raise InputError(f"written must be one of {get_args(Written)}, got {written!r}.")
+        self.capacity = int(within("capacity", capacity, 1, 2**24))
+        self.written, self.refill, self.unit_features = written, refill, unit_features
+        self._waiting: Outputs | None = None  # Never outlives a step.
+
+    def setup(self, task: Task) -> None:
+        rows = self.capacity
+        if task.offline and task.num_samples:
+            rows, self.surveys = task.num_samples, "every_epoch" if self.refill else "once"
+        self.register_buffer("features", torch.zeros(rows, task.feature_dim))
+        self.register_buffer("probs", torch.zeros(rows, task.num_classes))
+        self.register_buffer("filled", torch.zeros(rows, dtype=torch.bool))
+
+    def survey(self, outputs: Outputs) -> None:
+        self._enter(outputs)
+
+    def observe(self, outputs: Outputs) -> None:
+        if self.written == "before":
+            self._enter(outputs)
+        else:
+            self._waiting = outputs
+
+    def after_step(self, student: SourceModel) -> None:
+        if self._waiting is not None:
+            self._enter(self._waiting)
+            self._waiting = None
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """Where these samples are, or will be, stored."""
+        return ids % len(self.filled)
+
+    def write(self, rows: Tensor, features: Tensor, probs: Tensor) -> None:
+        """Overwrite distinct ``rows``. Every change passes through here."""
+        self.features.index_copy_(0, rows, features)
+        self.probs.index_copy_(0, rows, probs)
+        self.filled.index_fill_(0, rows, True)
+
+    def _enter(self, outputs: Outputs) -> None:
+        features = F.normalize(outputs.features, dim=1) if self.unit_features else outputs.features
+        latest = slice(-len(self.filled), None)  # A batch may be longer than the ring.
+        self.write(self.rows_of(outputs.ids[latest]), features[latest], outputs.probs[latest])
