@@ -2,6 +2,7 @@
 
 from sfda.component import Memory
 from sfda.memory.bank import FeatureBank
+from sfda.memory.class_count import ClassCount
 from sfda.memory.networks import FrozenSource, MeanTeacher
 from sfda.memory.prototypes import (
     MovingAveragePrototypes,
@@ -10,8 +11,10 @@ from sfda.memory.prototypes import (
     SourcePrototypes,
 )
 from sfda.memory.source_pull import SourcePull
+from sfda.memory.subspaces import Subspaces
 
 __all__ = [
+    "ClassCount",
     "FeatureBank",
     "FrozenSource",
     "MeanTeacher",
@@ -21,4 +24,5 @@ __all__ = [
     "RunningMeanPrototypes",
     "SourcePrototypes",
     "SourcePull",
+    "Subspaces",
 ]

@@ -2,8 +2,12 @@
 
 from sfda.predictors.base import Predictor
 from sfda.predictors.entropy import EntropyPredictor
+from sfda.predictors.entropy_split import EntropySplitPredictor
+from sfda.predictors.prior_correction import PriorCorrectedPredictor
 
 __all__ = [
     "EntropyPredictor",
+    "EntropySplitPredictor",
     "Predictor",
+    "PriorCorrectedPredictor",
 ]

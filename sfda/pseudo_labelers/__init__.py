@@ -1,13 +1,21 @@
 """Which label a sample gets, and how far to trust it."""
 
 from sfda.pseudo_labelers.base import PseudoLabeler
+from sfda.pseudo_labelers.centroid import CentroidLabeler
+from sfda.pseudo_labelers.decomposition import DecompositionLabeler
 from sfda.pseudo_labelers.mean_teacher import MeanTeacherLabeler
+from sfda.pseudo_labelers.one_vs_all import OneVsAllLabeler
 from sfda.pseudo_labelers.threshold import ThresholdLabeler
 from sfda.pseudo_labelers.true import TrueLabeler
+from sfda.pseudo_labelers.whole_set import WholeSetLabeler
 
 __all__ = [
+    "CentroidLabeler",
+    "DecompositionLabeler",
     "MeanTeacherLabeler",
+    "OneVsAllLabeler",
     "PseudoLabeler",
     "ThresholdLabeler",
     "TrueLabeler",
+    "WholeSetLabeler",
 ]

@@ -1,0 +1,28 @@
+"""ROID's weight ensembling."""
+
+import torch
+
+from sfda.errors import within
+from sfda.memory.networks import NetworkCopy
+from sfda.models import SourceModel
+
+
+class SourcePull(NetworkCopy):
+    """After every batch, move the trained weights back towards the source's: θ ← θ + r·(θ₀ − θ).
+
+    No component has to ask for it: naming it among any method's ``memories`` is enough.
+
+    Args:
+        rate: r.
+    """
+
+    acts_alone = True
+
+    def __init__(self, rate: float = 0.01) -> None:
+        super().__init__()
+        self.rate = within("rate", rate, 0, 1)
+
+    def after_step(self, student: SourceModel) -> None:
+        pairs = zip(student.parameters(), self.network.parameters(), strict=True)
+        trained, source = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        torch._foreach_lerp_(trained, source, self.rate)
