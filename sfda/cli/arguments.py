@@ -10,7 +10,8 @@ from sfda import presets
 from sfda.errors import InputError
 
 PARTS = {"pseudo_labeler", "loss", "predictor"}
-NAME_LISTS = ("data.classes", "data.split.order")
+ORDERS = ("data.split.order", "data.class_order")  # These may also name a list.
+NAME_LISTS = ("data.classes", *ORDERS)
 
 
 class Arguments(NamedTuple):
@@ -52,7 +53,8 @@ def _separate(args: list[str]) -> tuple[list[Path], list[str]]:
         if flag in ("--config", "-c"):
             paths.append(presets.find_config(value or next(words, "")))
         elif flag.removeprefix("--") in NAME_LISTS:
-            flags += [flag, json.dumps(_names(_read_as_text(value or next(words, "")), flag))]
+            names = _names(_read_as_text(value or next(words, "")), flag)
+            flags += [flag, names if isinstance(names, str) else json.dumps(names)]
         else:
             flags += [flag, value] if has_value else [word]
     return paths, flags
@@ -83,9 +85,11 @@ def _read_as_text(content: str | bytes) -> Any:
         raise InputError(f"Cannot read {content!r} as a list; quote odd names: {error}") from error
 
 
-def _names(value: Any, setting: str) -> list[str] | None:
+def _names(value: Any, setting: str) -> list[str] | str | None:
     if value == "null":
         return None
+    if isinstance(value, str) and setting.removeprefix("--") in ORDERS:
+        return value
     if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
         raise InputError(f"{setting} takes a list of names, such as '[dog,horse]'; got {value!r}.")
     return value

@@ -1,8 +1,10 @@
 """A list of images, each with the name of its class or with none."""
 
 import hashlib
+import logging
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +17,8 @@ from sfda.data.decoding import decode
 from sfda.errors import InputError, some
 from sfda.types import NO_LABEL
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class ImageSet:
@@ -22,6 +26,7 @@ class ImageSet:
 
     paths: Sequence[str]
     classes: Sequence[str | None]
+    numbered: bool = False  # The classes are a list's bare numbers, which may be indices.
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -51,6 +56,8 @@ class ImageSet:
         """Each image's index in ``source_classes``, matched by name; K where there is none."""
         if not (names := self.class_names):
             return None
+        if self.numbered:
+            _check_numbers_are_names(source_classes)
         index: dict[str | None, int] = {None: NO_LABEL, **dict.fromkeys(names, len(source_classes))}
         index.update(match_classes(names, source_classes).items())
         return torch.tensor([index[name] for name in self.classes])
@@ -69,16 +76,30 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     {'Alarm Clock': 1, 'dog': 0}
     """
     exact = {name: index for index, name in enumerate(known)}
-    plain = {_plain(name): index for index, name in enumerate(known)}
-    spellings = Counter(map(_plain, known))
+    plain = {plain_name(name): index for index, name in enumerate(known)}
+    spellings = Counter(map(plain_name, known))
     # Where "a" stands beside "A" in the data, they are two classes, and only one of them matches.
-    taken = {_plain(name) for name in names if name in exact}
-    loose = [name for name in names if _plain(name) in plain and _plain(name) not in taken]
-    if unclear := [name for name in loose if spellings[_plain(name)] > 1]:
+    taken = {plain_name(name) for name in names if name in exact}
+    loose = [name for name in names if plain_name(name) in plain and plain_name(name) not in taken]
+    if unclear := [name for name in loose if spellings[plain_name(name)] > 1]:
         raise InputError(f"These classes each resemble several others: {some(unclear)}.")
-    matches = {name: plain[_plain(name)] for name in loose}
+    matches = {name: plain[plain_name(name)] for name in loose}
     return matches | {name: exact[name] for name in names if name in exact}
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name.strip().casefold())
+def plain_name(name: str) -> str:
+    """What is left of a name without its spelling. Between digits, a gap is part of the name.
+
+    >>> plain_name("Back_Pack"), plain_name("1_1"), plain_name("-1")
+    ('backpack', '1 1', '-1')
+    """
+    name = unicodedata.normalize("NFC", name).strip().casefold()  # macOS stores accents apart.
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name))
+
+
+def _check_numbers_are_names(source_classes: Sequence[str]) -> None:
+    fix = "name their classes with --data.class_order (the model's folder gives its own order)"
+    if not all(name.isdigit() for name in source_classes):
+        raise InputError(f"The list's labels are numbers, and its folders are no classes: {fix}.")
+    if any(name != str(index) for index, name in enumerate(source_classes)):
+        log.warning("The list's numbers are read as class names. If they are indices, %s.", fix)

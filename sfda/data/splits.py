@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from sfda.data.class_orders import class_order
 from sfda.errors import InputError, within
 
 Domain = Literal["source", "target"]
@@ -21,7 +22,8 @@ class ClassSplit:
         shared: How many classes both domains hold.
         source_private: How many only the source holds.
         target_private: How many only the target holds. These are the unknown ones.
-        order: The class names to cut. By default, the data's in sorted order.
+        order: The class names to cut, or a standard order such as office31. By default, the
+            data's in sorted order.
 
     Example:
         >>> split = ClassSplit(shared=2, source_private=1, target_private=1)
@@ -32,11 +34,11 @@ class ClassSplit:
     shared: int
     source_private: int = 0
     target_private: int = 0
-    order: list[str] | None = None
+    order: list[str] | str | None = None
 
     def classes(self, domain: Domain, found: Sequence[str]) -> list[str]:
         """The names that ``domain`` keeps, given the sorted names ``found`` in its data."""
-        order = list(self.order or found)
+        order = class_order(self.order or found)
         sizes = (self.shared, self.source_private, self.target_private)
         if sum(within("A split's class count", size) for size in sizes) > len(order):
             raise InputError(f"The split needs {sum(sizes)} classes, but there are {len(order)}.")

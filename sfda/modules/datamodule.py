@@ -1,22 +1,28 @@
 """The images of a run, as ``--data`` describes them."""
 
+import logging
+import os
 from functools import cached_property
 
 import numpy as np
 from lightning import LightningDataModule
 
 from sfda.data import ClassSplit, ImageCache, ImageLoader, ImageSet, find_images
+from sfda.data.benchmarks import where_to_get
 from sfda.data.image_set import match_classes
 from sfda.data.loader import global_seed
 from sfda.data.splits import Domain
 from sfda.errors import InputError, some, within
+
+log = logging.getLogger(__name__)
 
 
 class ImageDataModule(LightningDataModule):
     """Streams the images under a path. ``test`` and ``predict`` read them in the files' order.
 
     Args:
-        path: A folder of class folders, or a flat folder without labels.
+        path: A folder of class folders, a flat folder without labels, a list file, a CSV file,
+            or a corruption's file of CIFAR-10-C or CIFAR-100-C.
         classes: Keep only these classes.
         split: Keep the classes that this category shift gives to ``domain``.
         domain: The side of the split that the images are.
@@ -26,6 +32,11 @@ class ImageDataModule(LightningDataModule):
         shuffle: Fit in a seeded order. Without it, the files' order is kept.
         num_workers: Decoding processes per rank. By default, as many as suit the machine.
         cache_mb: Memory per rank for resized images, used if there are several epochs.
+        root: Where a list's images are, if not beside it.
+        class_order: What a list's numbers stand for, if its folders do not say: class names, a
+            standard order such as visda, a text file of names, or a model folder.
+        severity: Of a CIFAR corruption, from 1 to 5.
+        labelled: Set it to false where the folders under ``path`` are no classes.
     """
 
     def __init__(
@@ -40,12 +51,17 @@ class ImageDataModule(LightningDataModule):
         shuffle: bool = True,
         num_workers: int | None = None,
         cache_mb: int = 2048,
+        root: str | None = None,
+        class_order: list[str] | str | None = None,
+        severity: int = 5,
+        labelled: bool = True,
     ) -> None:
         super().__init__()
         if holdout_path and holdout_fraction:
             raise InputError("Give holdout_path or holdout_fraction, not both.")
         self.path, self.classes, self.split, self.domain = path, classes, split, domain
-        self.holdout_path = holdout_path
+        self.root, self.class_order, self.severity = root, class_order, severity
+        self.holdout_path, self.labelled = holdout_path, labelled
         self.holdout_fraction = within("holdout_fraction", holdout_fraction, 0, 0.9)
         self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
         self.seed = global_seed()
@@ -55,7 +71,8 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def image_sets(self) -> tuple[ImageSet, ImageSet | None]:
         """The images to stream, and those that are held out."""
-        images = find_images(self.path)
+        images = self._find(self.path)
+        images = images if self.labelled else images.without_labels()
         names = self._chosen_classes(images)
         images = images if names is None else images.only(names)
         if not len(images):
@@ -65,7 +82,7 @@ class ImageDataModule(LightningDataModule):
             held, kept = np.split(order, [round(self.holdout_fraction * len(images))])
             images, holdout = images.subset(np.sort(kept)), images.subset(np.sort(held))
         elif self.holdout_path:
-            holdout = find_images(self.holdout_path)
+            holdout = self._find(self.holdout_path)
             holdout = holdout if names is None else holdout.only(names)
         else:
             return images, None
@@ -86,6 +103,15 @@ class ImageDataModule(LightningDataModule):
         holdout = self.image_sets[1]
         return None if holdout is None else self._loader(holdout, shuffle=False)
 
+    def _find(self, path: str) -> ImageSet:
+        if (
+            self.split
+            and not os.path.exists(path)
+            and (hint := where_to_get(f"{self.split.order}"))
+        ):
+            raise InputError(f"The data path {path} does not exist.{hint}")
+        return find_images(path, self.root, self.class_order, self.severity)
+
     def _loader(self, images: ImageSet, shuffle: bool) -> ImageLoader:
         read_again = self.trainer is not None and self.trainer.max_epochs != 1
         cache = self.cache or (self._own_cache if read_again else None)
@@ -101,5 +127,9 @@ class ImageDataModule(LightningDataModule):
             matched = match_classes(names, found)
             if missing := [name for name in names if name not in matched]:
                 has = some(found) or "no class folders"
-                raise InputError(f"{self.path} has no class {some(missing)}. It has {has}.")
+                lack = f"{self.path} has no class {some(missing)}."
+                # Official lists have gaps: DomainNet's paintings for training show no t-shirt.
+                if self.split is None or len(missing) > len(names) // 20:
+                    raise InputError(f"{lack} It has {has}.")
+                log.warning(lack)
         return names
