@@ -9,6 +9,11 @@ from sfda.losses.entropy import EntropyLoss
 from sfda.losses.entropy_separation import EntropySeparationLoss
 from sfda.losses.feature_matching import FeatureMatchingLoss
 from sfda.losses.likelihood_ratio import SoftLikelihoodRatioLoss
+from sfda.losses.neighbours import (
+    NeighbourAttractionLoss,
+    NeighbourCrossEntropyLoss,
+    ReciprocalNeighbourLoss,
+)
 from sfda.losses.subspace import SubspaceLoss
 from sfda.losses.symmetric_consistency import SymmetricConsistencyLoss
 
@@ -21,6 +26,9 @@ __all__ = [
     "EntropySeparationLoss",
     "FeatureMatchingLoss",
     "Loss",
+    "NeighbourAttractionLoss",
+    "NeighbourCrossEntropyLoss",
+    "ReciprocalNeighbourLoss",
     "SoftLikelihoodRatioLoss",
     "SubspaceLoss",
     "SymmetricConsistencyLoss",
