@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow format
+.PHONY: demo test test-slow gpu-check bench format
 
 demo: $(BIN)/sfda
 	$(BIN)/sfda demo --run_dir runs/demo
@@ -16,6 +16,12 @@ test: $(BIN)/sfda
 
 test-slow: $(BIN)/sfda
 	$(BIN)/pytest -m slow
+
+gpu-check: $(BIN)/sfda
+	$(BIN)/pytest -m gpu --show-capture=stdout -rP
+
+bench: $(BIN)/sfda
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 format: $(BIN)/sfda
 	$(BIN)/ruff format .

@@ -31,14 +31,14 @@ def main(args: list[str] | None = None) -> None:
     try:
         if command not in COMMANDS:
             raise InputError(f"No command {command!r}. The commands are {', '.join(COMMANDS)}.")
-        _set_up_process()
+        set_up_process()
         return import_module(f"sfda.{COMMANDS[command][0]}").main(command, rest)
     except (InputError, OSError) as error:
         print("sfda: error:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 
-def _set_up_process() -> None:
+def set_up_process() -> None:
     """Settings that are the program's to make, and never an import's."""
     sys.path.append(os.getcwd())  # For components in the user's own files.
     logging.disable(logging.INFO)

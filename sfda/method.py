@@ -43,6 +43,7 @@ class Method:
         crop: Whether the student reads the centre, or a random crop and flip.
         offline: Let the method see all images first, and answer with the final model. More than
             one epoch implies it.
+        compile: Run the backbone through torch.compile. It pays only on long runs.
     """
 
     pseudo_labeler: PseudoLabeler | None = None
@@ -60,6 +61,7 @@ class Method:
     clip_norm: float | None = None
     crop: Crop = "center"
     offline: bool = False
+    compile: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss, dict):

@@ -1,4 +1,4 @@
-"""What each process runs in test_ranks.py: `several_ranks.py SOURCE IMAGES OUT [PRESET...]`."""
+"""What each process runs in test_ranks.py: `several_ranks.py ACCELERATOR SOURCE IMAGES OUT`."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ import torch
 from helpers import load_images, run, short_run
 from timm.layers import BatchNormAct2d
 
-from sfda import Adapter, SourceModel
+from sfda import Adapter, SourceModel, presets
 from sfda.models.norm import replace_batch_norms
 from sfda.pseudo_labelers import MeanTeacherLabeler
 from sfda.ranks import Ranks
@@ -45,11 +45,11 @@ def comet_gradients(source, images, norm, ranks):
 
 
 if __name__ == "__main__":
-    source, images, out, *presets = sys.argv[1:]
+    accelerator, source, images, out = sys.argv[1:]
     ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     placement = {"trainer.devices": devices, "trainer.num_nodes": ranks.size // devices}
-    for preset in presets:
-        run_preset(preset, source, images, out, **placement)
-    for norm in ("frozen", "batch", "running"):
+    for preset in presets.method_names():
+        run_preset(preset, source, images, out, **placement, **{"trainer.accelerator": accelerator})
+    for norm in ("frozen", "batch", "running") if accelerator == "cpu" else ():
         torch.save(comet_gradients(source, images, norm, ranks), f"{out}/{norm}-{ranks.rank}.pt")

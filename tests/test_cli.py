@@ -26,7 +26,7 @@ def fit(source_folder, target_images):
 @pytest.fixture(autouse=True)
 def leave_the_process_alone(monkeypatch, tmp_path):
     monkeypatch.setattr(
-        "sfda.__main__._set_up_process", lambda: monkeypatch.syspath_prepend(tmp_path)
+        "sfda.__main__.set_up_process", lambda: monkeypatch.syspath_prepend(tmp_path)
     )
 
 

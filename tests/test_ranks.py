@@ -38,7 +38,7 @@ def launch(size, nodes, *args):
     ],
 )
 def test_presets_and_gradients_equal_one_process(size, nodes, source_folder, target_images):
-    launch(size, nodes, source_folder, target_images, "several", *presets.method_names())
+    launch(size, nodes, "cpu", source_folder, target_images, "several")
     for norm in ("frozen", "batch", "running"):
         expected = several_ranks.comet_gradients(source_folder, target_images, norm, Ranks())
         for name in ("model.backbone.0.weight", "losses.contrastive.projector.0.weight"):

@@ -31,6 +31,7 @@ class StepModule(LightningModule):
 
     adapter: Adapter
     last_step: Step
+    trains_source = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -145,7 +146,8 @@ class StepModule(LightningModule):
         finite = self.adapter.optimization.finish_gradients(
             loss, scaler.get_scale() if scaler else 1
         )
-        if finite or scaler:  # A scaler skips the update itself, and must learn to lower its scale.
+        # A scaler skips an overflow itself, and must see it to lower its scale.
+        if finite or (scaler and loss.isfinite()):
             optimizer.step()
         optimizer.zero_grad()
         return finite

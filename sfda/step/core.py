@@ -19,11 +19,11 @@ from sfda.pseudo_labelers import ThresholdLabeler
 from sfda.randomness import SampleRng, seeded
 from sfda.ranks import Ranks
 from sfda.step.baseline import Origin, SourceBaseline
-from sfda.step.guards import finite_rows, labels_on_host, reject_others, tidy_labels
+from sfda.step.guards import finite_rows, reject_others, tidy_labels
 from sfda.step.optimization import Optimization
 from sfda.step.passes import Passes
 from sfda.step.wiring import Plan, Wiring, components_in
-from sfda.types import Activations, Batch, Outputs, Prediction, PseudoLabels, Step
+from sfda.types import Activations, Batch, Outputs, Prediction, PseudoLabels, Step, Update
 
 Optimize = Callable[[Tensor], bool]
 """Makes an update from a loss, and tells whether it was finite and therefore made."""
@@ -62,6 +62,9 @@ class Stepper(nn.Module):
             self.baseline = self._make_baseline(wiring) if score_source else None
             self.memories.update(wiring.memories)
         self.to(model.device)
+        if method.compile:
+            for network in filter(lambda part: isinstance(part, SourceModel), self.modules()):
+                network.get_submodule("backbone").compile()
         self.components = components_in(self)
         in_model = set(model.parameters())
         extra = [weight for weight in self.parameters() if weight not in in_model]
@@ -71,31 +74,25 @@ class Stepper(nn.Module):
         """Predict the batch, then learn from it."""
         passes = self._passes(batch, epoch, self.method.crop == "random", progress)
         with torch.autocast(passes.device.type, enabled=False), torch.no_grad():
-            outputs = self._forward(passes)
+            outputs, candidates = self._forward(passes)
             seen = outputs.map(Tensor.detach)
             if not finite_rows(seen).all():
                 return replace(self._answer(seen, batch), update="non-finite")
-            self.normalization.commit(passes.measured, len(batch.ids))
 
+            self.normalization.commit(passes.measured, len(batch.ids))
             self._reveal(batch.labels)
             for component in self.components:
                 component.observe(seen)
+
             step = self._answer(seen, batch)
             pseudo = self._label(seen)
-            selection = labels_on_host(pseudo, seen.num_classes, self.pseudo_labeler)
             for component in self.components:
                 component.observe_labels(seen, pseudo)
 
-            if self.plan.learns_from(selection, seen.num_classes):
-                with torch.enable_grad():
-                    terms = self.loss_terms(self._add_view(outputs, passes, selection), pseudo)
-                    self.optimization.schedule(progress)
-                    made = optimize(torch.stack(list(terms.values())).sum())
-                losses = {name: term.detach() for name, term in terms.items()}
-                step = replace(step, losses=losses, update="made" if made else "non-finite")
+            losses, update = self._learn(outputs, pseudo, candidates, passes, optimize)
             for component in self.components:
                 component.after_step(self.model)
-        return replace(step, pseudo=pseudo)
+        return replace(step, pseudo=pseudo, losses=losses, update=update)
 
     @torch.no_grad()
     def infer(self, batch: Batch) -> Step:
@@ -138,13 +135,17 @@ class Stepper(nn.Module):
         rng = SampleRng(self.seed, epoch, batch.ids)
         return Passes(batch, rng, self.ranks, self.model.preprocessing, random_crop, progress)
 
-    def _forward(self, passes: Passes) -> Outputs:
-        """Run every network on the plain view, with gradient only where a loss can use it."""
+    def _forward(self, passes: Passes) -> tuple[Outputs, Tensor]:
+        """Run every network on the plain view, with gradient only where a loss can use it.
+
+        Also gives a host mask of the rows that a loss may yet read.
+        """
         copies = self._run_copies(passes, self.components, self.normalization)
-        trained = torch.full((len(passes.ids),), self.plan.trains_plain_view)
-        if self.plan.trains_plain_view and self._may_drop_rows:
+        candidates = torch.full((len(passes.ids),), self.plan.trains)
+        if self.plan.trains and self._may_drop_rows:
             chosen = self.pseudo_labeler.preselect(passes.ids, copies.get("teacher"))
-            trained = trained if chosen is None else chosen.cpu()
+            candidates = candidates if chosen is None else chosen.cpu()
+        trained = candidates & self.plan.trains_plain_view
         if trained.all() or not trained.any():
             with torch.set_grad_enabled(bool(trained.all())):
                 outputs = passes(self.model, self.normalization)
@@ -154,7 +155,7 @@ class Stepper(nn.Module):
                 outputs = passes(self.model, rows=trained)
                 sums = {n: getattr(outputs, n) + getattr(rest, n) for n in Activations._fields}
                 outputs = replace(outputs, **sums)
-        return replace(outputs, **copies)  # type: ignore[arg-type]
+        return replace(outputs, **copies), candidates  # type: ignore[arg-type]
 
     def _run_copies(
         self, passes: Passes, wanted: Iterable[Component], normalization: Normalization | None
@@ -166,13 +167,29 @@ class Stepper(nn.Module):
             if name in modes and isinstance(memory, NetworkCopy) and memory in wanted
         }
 
-    def _add_view(self, outputs: Outputs, passes: Passes, selection: PseudoLabels) -> Outputs:
-        if self.plan.view is None:
-            return outputs
-        alone = self._may_drop_rows or self.plan.views_selected_alone
-        rows = selection.selected if alone else None
-        augmented = passes(self.model, self.normalization, rows, self.plan.view)
-        return replace(outputs, augmented=augmented)
+    @torch.enable_grad()
+    def _learn(
+        self,
+        outputs: Outputs,
+        pseudo: PseudoLabels,
+        rows: Tensor,
+        passes: Passes,
+        optimize: Optimize,
+    ) -> tuple[dict[str, Tensor], Update]:
+        due = self.plan.learns_from(pseudo, outputs.num_classes)
+        if not rows.any() or (due.is_cpu and not due):
+            return {}, "none"
+        if self.plan.view is not None:
+            rows = pseudo.selected if due.is_cpu and self._may_drop_rows else rows
+            augmented = passes(self.model, self.normalization, rows, self.plan.view)
+            outputs = replace(outputs, augmented=augmented)
+        terms = self.loss_terms(outputs, pseudo)
+        self.optimization.schedule(passes.progress)
+        # Looking at `due` would make the host wait for a GPU. There, a NaN calls the update off
+        # in the check that `optimize` makes anyway.
+        made = optimize(torch.stack(list(terms.values())).sum() + torch.where(due, 0, torch.nan))
+        losses = {name: term.detach() for name, term in terms.items()}
+        return (losses, "made") if made else ({}, "non-finite" if due else "none")
 
     @property
     def _may_drop_rows(self) -> bool:

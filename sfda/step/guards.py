@@ -28,17 +28,11 @@ def tidy_labels(pseudo: object, outputs: Outputs, labeler: object) -> PseudoLabe
         raise InputError(f"{name} must give one label and one weight for each of {size} samples.")
     if pseudo.targets is not None and pseudo.targets.shape != (size, num_classes):
         raise InputError(f"{name} must give soft targets of the shape ({size}, {num_classes}).")
-    labels = pseudo.labels.long()
-    labels = labels.where(pseudo.selected, labels.clamp(0, num_classes))
-    return PseudoLabels(labels, pseudo.weights.float(), pseudo.targets)
-
-
-def labels_on_host(pseudo: PseudoLabels, num_classes: int, labeler: object) -> PseudoLabels:
-    """Fetch the labels in one transfer, and check their values while they are here."""
-    labels, weights = torch.stack([pseudo.labels.float(), pseudo.weights]).cpu()
-    if not (labels.min() >= 0 and labels.max() <= num_classes and weights.min() >= 0):
-        raise InputError(
-            f"{type(labeler).__name__} must give labels in 0..{num_classes} "
-            f"({num_classes} is unknown) and weights of at least 0."
-        )
-    return PseudoLabels(labels.long(), weights)
+    labels, weights = pseudo.labels.long(), pseudo.weights.float()
+    tidy = labels.clamp(0, num_classes)
+    valid = ((weights == 0) | ((weights > 0) & (labels == tidy))).all()
+    remedy = f"{name} must give labels in 0..{num_classes} and weights of at least 0."
+    if valid.is_cpu and not valid:
+        raise InputError(remedy)
+    torch._assert_async(valid, remedy)  # A GPU checks it without the host waiting.
+    return PseudoLabels(tidy, weights, pseudo.targets)

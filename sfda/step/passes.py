@@ -1,6 +1,5 @@
 """Running networks over one batch."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -13,6 +12,7 @@ from sfda.models.norm import BatchNorm, Moments, Normalization
 from sfda.models.preprocessing import to_unit_range
 from sfda.randomness import SampleRng
 from sfda.ranks import Ranks
+from sfda.step.folding import folded
 from sfda.types import Activations, Batch, Outputs
 
 # On a CPU, this many pixels at a time keep a network's activations in the cache.
@@ -81,13 +81,16 @@ class Passes:
         if not count:
             # A rank without rows runs a blank one, to join every collective that the others make.
             images = images.new_zeros(1, *images.shape[1:])
-        coupled = normalization is not None and normalization.mode != "frozen"
-        statistics: Callable = partial(nullcontext, {})
-        if normalization is not None and coupled:
-            statistics = partial(normalization.applied, network, count, total, self.ranks)
-        with self._precision(), statistics() as self.measured:
-            chunks = [slice(None)] if coupled else self._chunks(images)
-            results = [network(images[rows]) for rows in chunks]
+        self.measured = {}
+        if normalization is not None and normalization.mode != "frozen":
+            statistics = normalization.applied(network, count, total, self.ranks)
+            with self._precision(), statistics as self.measured:
+                results = [network(images)]
+        else:  # Samples are independent.
+            chunks = self._chunks(images)
+            large_graph = len(chunks) > 1 and torch.is_grad_enabled()
+            with folded(network) if large_graph else nullcontext(), self._precision():
+                results = [network(images[rows]) for rows in chunks]
         return Activations(*(_join(list(part))[:count] for part in zip(*results, strict=True)))
 
     def _chunks(self, images: Tensor) -> list[slice]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from sfda.component import Component, M, Memory, Task
 from sfda.data.augmentation import Augmentation
@@ -92,8 +92,8 @@ class Plan:
             views_selected_alone=all(term.views_selected_alone for term in terms if term.view),
         )
 
-    def learns_from(self, pseudo: PseudoLabels, num_classes: int) -> bool:
+    def learns_from(self, pseudo: PseudoLabels, num_classes: int) -> Tensor:
         """If not, the update is skipped: even a zero loss would move weights, through momentum."""
         if self.needs_known:
-            return bool(pseudo.known(num_classes).any())
-        return self.trains and (not self.selected_only or bool(pseudo.selected.any()))
+            return pseudo.known(num_classes).any()
+        return pseudo.selected.any() | (not self.selected_only)
