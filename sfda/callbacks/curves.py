@@ -11,6 +11,7 @@ from lightning import Trainer
 from torch import Tensor, nn
 
 from sfda.callbacks.base import StepCallback
+from sfda.callbacks.health import Health
 from sfda.metrics import PseudoLabelScores, Scores, defined
 from sfda.types import Step
 
@@ -24,7 +25,8 @@ class Curves(StepCallback):
     """Keeps the run's curves in ``rows``, and sends each point to the Trainer's loggers.
 
     Scores (``online/``, or ``test/`` when frozen; ``source/``; ``pseudo/``) run from the start of
-    the epoch. Losses and ``share_unknown`` are means since the previous point.
+    the epoch. Losses and ``share_unknown`` are means since the previous point. The signals
+    under ``health/`` describe the latest images; ``health.alarm`` tells of a collapse.
     """
 
     def start(self, trainer: Trainer, module: StepModule) -> None:
@@ -35,6 +37,7 @@ class Curves(StepCallback):
         self.metrics: Any = nn.ModuleDict(
             {name: kind(num_classes, sync_on_compute=False) for name, kind in metrics.items()}
         ).to(module.device)
+        self.health = Health(module.adapter, module.trains_source)
         self.rows: list[dict[str, float]] = []
         self.samples, self.seconds = 0, 0.0
         self.updates: Counter[str] = Counter()
@@ -56,6 +59,7 @@ class Curves(StepCallback):
                 self.metrics[name].update(prediction.labels, step.labels)
         if step.pseudo is not None:
             self.metrics["pseudo"].update(step.pseudo, step.labels)
+        self.health.watch(step)
         unknown = (step.prediction.labels == step.outputs.num_classes).float().mean()
         recent = {
             f"loss/{name}": loss for name, loss in step.losses.items() if step.update == "made"
@@ -104,6 +108,8 @@ class Curves(StepCallback):
         self._recent = {}
         for name in self.metrics:
             values |= self.scores(name, f"{name}/")
+        signals = self.health.check(self.samples, self.updates if self.own == "online" else None)
+        values |= {f"health/{name}": signal for name, signal in signals.items()}
         self._tick()
         self.add(trainer, values | {"images_per_second": self.images_per_second})
 
@@ -115,6 +121,7 @@ class Curves(StepCallback):
         self._tick()
         return {
             "metrics": self.metrics.state_dict(),
+            "health": self.health.state_dict(),
             "rows": self.rows,
             "recent": self._recent,
             "updates": dict(self.updates),
@@ -125,6 +132,7 @@ class Curves(StepCallback):
         device = self.metrics[self.own].device
         self.metrics.load_state_dict(state["metrics"])
         self.metrics.to(device)
+        self.health.restore(state["health"])
         self.rows, self.updates = state["rows"], Counter(state["updates"])
         self._recent = {k: [v.to(device) for v in seen] for k, seen in state["recent"].items()}
         self.samples, self.seconds, self._epoch = state["counters"]

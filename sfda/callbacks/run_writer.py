@@ -128,6 +128,7 @@ class RunWriter(StepCallback):
             .float()
             .mean()
             .item(),
+            "health": self.curves.health.summary(),
         }
         if module.adapter.baseline:
             results["source_metrics"] = self.record.metrics("source_")

@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from sfda.callbacks.health import ADVICE, alarm_line
+
 ROWS = {
     "h_score": "H-score",
     "known_accuracy": "Known classes (mean)",
@@ -44,4 +46,6 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
         notes[f"{skipped} batches gave numbers that were not finite, and made no update."] = True
     for note in (note for note, holds in notes.items() if holds):
         console.print(note, style="yellow")
+    if results["health"]["alarm"]:
+        console.print(alarm_line(results["health"]), ADVICE, style="bold red")
     console.print(f"Results are in {folder}")

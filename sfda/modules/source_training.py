@@ -35,6 +35,8 @@ class SourceTrainingModule(StepModule):
             then carries this much information about the source images.
     """
 
+    trains_source = True
+
     def __init__(
         self,
         backbone: str = "resnet50.tv_in1k",
