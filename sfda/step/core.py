@@ -180,7 +180,8 @@ class Stepper(nn.Module):
         if not rows.any() or (due.is_cpu and not due):
             return {}, "none"
         if self.plan.view is not None:
-            rows = pseudo.selected if due.is_cpu and self._may_drop_rows else rows
+            if self.plan.views_selected_alone or (due.is_cpu and self._may_drop_rows):
+                rows = pseudo.selected.cpu()
             augmented = passes(self.model, self.normalization, rows, self.plan.view)
             outputs = replace(outputs, augmented=augmented)
         terms = self.loss_terms(outputs, pseudo)
