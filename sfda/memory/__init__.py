@@ -2,7 +2,9 @@
 
 from sfda.component import Memory
 from sfda.memory.bank import FeatureBank
+from sfda.memory.class_bank import ClassBank
 from sfda.memory.class_count import ClassCount
+from sfda.memory.mixture import GaussianMixture
 from sfda.memory.networks import FrozenSource, MeanTeacher
 from sfda.memory.prototypes import (
     MovingAveragePrototypes,
@@ -14,9 +16,11 @@ from sfda.memory.source_pull import SourcePull
 from sfda.memory.subspaces import Subspaces
 
 __all__ = [
+    "ClassBank",
     "ClassCount",
     "FeatureBank",
     "FrozenSource",
+    "GaussianMixture",
     "MeanTeacher",
     "Memory",
     "MovingAveragePrototypes",

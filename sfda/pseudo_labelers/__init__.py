@@ -3,8 +3,11 @@
 from sfda.pseudo_labelers.base import PseudoLabeler
 from sfda.pseudo_labelers.centroid import CentroidLabeler
 from sfda.pseudo_labelers.decomposition import DecompositionLabeler
+from sfda.pseudo_labelers.gmm import GMMLabeler
 from sfda.pseudo_labelers.mean_teacher import MeanTeacherLabeler
 from sfda.pseudo_labelers.one_vs_all import OneVsAllLabeler
+from sfda.pseudo_labelers.sampling import SamplingLabeler
+from sfda.pseudo_labelers.simulated import SimulatedLabeler
 from sfda.pseudo_labelers.threshold import ThresholdLabeler
 from sfda.pseudo_labelers.true import TrueLabeler
 from sfda.pseudo_labelers.whole_set import WholeSetLabeler
@@ -12,9 +15,12 @@ from sfda.pseudo_labelers.whole_set import WholeSetLabeler
 __all__ = [
     "CentroidLabeler",
     "DecompositionLabeler",
+    "GMMLabeler",
     "MeanTeacherLabeler",
     "OneVsAllLabeler",
     "PseudoLabeler",
+    "SamplingLabeler",
+    "SimulatedLabeler",
     "ThresholdLabeler",
     "TrueLabeler",
     "WholeSetLabeler",
