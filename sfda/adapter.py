@@ -97,8 +97,7 @@ class Adapter(Stepper):
         """Predict (batch, 3, H, W) images, uint8 or float in [0, 1], and then adapt to them."""
         with torch.inference_mode(False):
             batch = self.as_batch(images)
-            if self._start is None:
-                self._start = deepcopy(self._state())
+            self.mark_start()
             step = self.adapt(batch, self.optimization.optimize)
         self.arrivals += len(batch.ids)
         return step.prediction
@@ -106,6 +105,10 @@ class Adapter(Stepper):
     def predict(self, images: Tensor) -> Prediction:
         """Predict without adapting. An image gets the same answer alone as in any batch."""
         return self.infer(self.as_batch(images)).prediction
+
+    def mark_start(self) -> None:
+        """Keep a copy of the state for ``reset``, unless there is one. ``step`` calls this."""
+        self._start = self._start or deepcopy(self._state())
 
     def reset(self) -> None:
         """Forget the stream: weights, statistics, memories and the optimiser start again."""
@@ -121,7 +124,7 @@ class Adapter(Stepper):
         """Carry on from ``save_state``, in an adapter with the same method and network."""
         state = torch.load(path, map_location="cpu", weights_only=True)
         check_format(state, Path(path), STATE_FORMAT)
-        self._start = self._start or deepcopy(self._state())
+        self.mark_start()
         self._load(state, path)
 
     def as_batch(self, images: object, labels: Tensor | None = None) -> Batch:

@@ -50,10 +50,9 @@ def method_options(name: str | Path) -> dict[str, Any]:
     settings = read_config(find_config(name)).get("model", {})
     if "backbone" in settings:
         raise InputError(f"{name} trains a source model. Use SourceTrainingModule for that.")
-    # A run's config.yaml also holds the two options that only the LightningModule has.
-    settings = {
-        key: value for key, value in settings.items() if key not in ("source", "score_source")
-    }
+    # A run's config.yaml also holds the options that only the LightningModule has.
+    of_module = ("source", "score_source", "at_new_domain")
+    settings = {key: value for key, value in settings.items() if key not in of_module}
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Method, "model")
     try:

@@ -14,6 +14,7 @@ from lightning import Trainer
 from sfda import __version__
 from sfda.callbacks.base import StepCallback
 from sfda.callbacks.curves import Curves
+from sfda.callbacks.domain_scores import domain_scores
 from sfda.callbacks.record import Record
 from sfda.data import ImageLoader
 from sfda.data.image_set import match_classes
@@ -124,6 +125,7 @@ class RunWriter(StepCallback):
             "metrics": self.record.metrics(),
             **self.held,
             "per_class": self.record.per_class(),
+            **domain_scores(self.record, self.loader.images),
             "share_unknown": (self.record["labels"] == module.model.num_classes)
             .float()
             .mean()

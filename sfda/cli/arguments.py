@@ -11,7 +11,7 @@ from sfda.errors import InputError
 
 PARTS = {"pseudo_labeler", "loss", "predictor"}
 ORDERS = ("data.split.order", "data.class_order")  # These may also name a list.
-NAME_LISTS = ("data.classes", *ORDERS)
+NAME_LISTS = ("data.classes", "data.domains", *ORDERS)
 
 
 class Arguments(NamedTuple):

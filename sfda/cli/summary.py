@@ -36,6 +36,8 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
             if any(cells):
                 table.add_row(label, *cells)
         console.print(table)
+    for name, scores in results.get("per_domain", {}).items():
+        _print_domain(console, name, scores)
     speed, unknown = results["speed"]["images_per_second"], results["share_unknown"]
     console.print(f"{results['n_samples']} images, {unknown:.0%} unknown, {speed:.0f} per second.")
     notes = {
@@ -49,3 +51,10 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
     if results["health"]["alarm"]:
         console.print(alarm_line(results["health"]), ADVICE, style="bold red")
     console.print(f"Results are in {folder}")
+
+
+def _print_domain(console: Console, name: str, scores: dict[str, Any]) -> None:
+    own, source = scores["metrics"], scores.get("source_metrics")
+    if key := next((key for key in ("h_score", "accuracy") if key in own), None):
+        before = f" (source {100 * source[key]:.1f})" if source else ""
+        console.print(f"{name}: {ROWS[key]} {100 * own[key]:.1f}{before}")

@@ -2,16 +2,21 @@
 
 from sfda.data.augmentation import Augmentation, JitterAndWarp
 from sfda.data.discovery import find_images
+from sfda.data.domains import DomainImages, StreamLoader
 from sfda.data.image_set import ImageSet
 from sfda.data.loader import ImageCache, ImageLoader
+from sfda.data.rand_augment import RandAugment
 from sfda.data.splits import ClassSplit
 
 __all__ = [
     "Augmentation",
     "ClassSplit",
+    "DomainImages",
     "ImageCache",
     "ImageLoader",
     "ImageSet",
     "JitterAndWarp",
+    "RandAugment",
+    "StreamLoader",
     "find_images",
 ]

@@ -80,13 +80,13 @@ class ImageLoader:
         size = len(self.images)
         order = self._permutation(size, self.epoch) if self.epoch else torch.arange(size)
         self.position, self._resume_at = self._resume_at, 0
-        for batch in self._read(order.split(self.batch_size)[self.position :]):
+        for batch in self._read(self._batches(order)[self.position :]):
             self.position += 1
             yield batch
 
     def in_order(self) -> Iterator[Batch]:
         """One whole pass in the order of the ids, which leaves the stream's position alone."""
-        return self._read(torch.arange(len(self.images)).split(self.batch_size))
+        return self._read(self._batches(torch.arange(len(self.images))))
 
     @property
     def sampler(self) -> Self:
@@ -104,6 +104,9 @@ class ImageLoader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.epoch, self._resume_at = state["epoch"], state["position"]
+
+    def _batches(self, order: Tensor) -> tuple[Tensor, ...]:
+        return order.split(self.batch_size)
 
     def _permutation(self, size: int, epoch: int) -> Tensor:
         if not self.shuffle:

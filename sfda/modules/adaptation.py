@@ -1,11 +1,12 @@
 """Adapting a source model under a Trainer."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from sfda import presets
 from sfda.adapter import Adapter
-from sfda.data import ImageLoader
+from sfda.data import ImageLoader, StreamLoader
+from sfda.errors import InputError
 from sfda.method import Method
 from sfda.models import SourceModel
 from sfda.modules.driver import StepModule
@@ -18,14 +19,21 @@ class AdaptationModule(StepModule):
         source: A model folder, or a SourceModel.
         score_source: Also score the unadapted model on the same images. This takes one more
             frozen pass, unless the method makes one anyway.
+        at_new_domain: In a stream of domains in turn, whether all state carries on or starts again.
     """
 
     def __init__(
-        self, source: str | SourceModel, score_source: bool = True, **options: Any
+        self,
+        source: str | SourceModel,
+        score_source: bool = True,
+        at_new_domain: Literal["carry_on", "reset"] = "carry_on",
+        **options: Any,
     ) -> None:
         super().__init__()
         self.method = Method(**options)
-        self.score_source = score_source
+        if at_new_domain not in ("carry_on", "reset"):
+            raise InputError(f"at_new_domain must be carry_on or reset, got {at_new_domain!r}.")
+        self.score_source, self.resets = score_source, at_new_domain == "reset"
         self.folder = None if isinstance(source, SourceModel) else Path(source)
         # Not a child: the Adapter will hold it, and a checkpoint should name each weight once.
         model = source if isinstance(source, SourceModel) else SourceModel.load(source)
@@ -43,7 +51,18 @@ class AdaptationModule(StepModule):
     def adapter_to_fit(self, loader: ImageLoader | None, **placement: Any) -> Adapter:
         offline = self.method.offline or self.trainer.max_epochs != 1
         options: dict[str, Any] = vars(self.method) | {"offline": offline}
-        return Adapter(self.model, score_source=self.score_source, **placement, **options)
+        adapter = Adapter(self.model, score_source=self.score_source, **placement, **options)
+        if self.resets:
+            if not (isinstance(loader, StreamLoader) and loader.takes_turns):
+                raise InputError("A reset at each domain needs --data.domains, in turn.")
+            if offline or adapter.surveyors(0):
+                raise InputError("This method reads all images at once: fit each domain by itself.")
+            adapter.mark_start()  # Now, ahead of any checkpoint that Lightning loads.
+        return adapter
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self.resets and batch_idx and batch_idx == self._domain_batches(batch_idx).start:
+            self.adapter.reset()
 
     def frozen_adapter(self, **placement: Any) -> Adapter:
         names = ("predictor", "threshold", "memories")
@@ -51,3 +70,14 @@ class AdaptationModule(StepModule):
         if self.folder is None:
             return Adapter(self.model, **options)
         return Adapter.load(self.folder, self.model, **options)
+
+    def _progress_after(self, batches: int) -> float:
+        if not self.resets:
+            return super()._progress_after(batches)
+        domain = self._domain_batches(batches - 1)  # Schedules start again too.
+        return (batches - domain.start) / len(domain)
+
+    def _domain_batches(self, batch_idx: int) -> range:
+        loader = self.trainer.train_dataloader
+        assert isinstance(loader, StreamLoader)
+        return loader.domain_batches(batch_idx)

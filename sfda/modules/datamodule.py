@@ -9,6 +9,7 @@ from lightning import LightningDataModule
 
 from sfda.data import ClassSplit, ImageCache, ImageLoader, ImageSet, find_images
 from sfda.data.benchmarks import where_to_get
+from sfda.data.domains import DomainImages, StreamLoader
 from sfda.data.image_set import match_classes
 from sfda.data.loader import global_seed
 from sfda.data.splits import Domain
@@ -37,6 +38,9 @@ class ImageDataModule(LightningDataModule):
             standard order such as visda, a text file of names, or a model folder.
         severity: Of a CIFAR corruption, from 1 to 5.
         labelled: Set it to false where the folders under ``path`` are no classes.
+        domains: Folders or files under ``path`` to stream in turn, each with scores of its own.
+        mix_domains: Shuffle those together instead.
+        sort_by_class: Within a domain, finish one class before the next. This reads the labels.
     """
 
     def __init__(
@@ -55,10 +59,20 @@ class ImageDataModule(LightningDataModule):
         class_order: list[str] | str | None = None,
         severity: int = 5,
         labelled: bool = True,
+        domains: list[str] | None = None,
+        mix_domains: bool = False,
+        sort_by_class: bool = False,
     ) -> None:
         super().__init__()
         if holdout_path and holdout_fraction:
             raise InputError("Give holdout_path or holdout_fraction, not both.")
+        if mix_domains and not (domains and shuffle):
+            raise InputError("mix_domains needs domains, and shuffle left on.")
+        if holdout_fraction and len(set(domains or ())) < len(domains or ()):
+            raise InputError(
+                "A domain that returns would show its held-out images: use holdout_path."
+            )
+        self.domains, self.mix_domains, self.sort_by_class = domains, mix_domains, sort_by_class
         self.path, self.classes, self.split, self.domain = path, classes, split, domain
         self.root, self.class_order, self.severity = root, class_order, severity
         self.holdout_path, self.labelled = holdout_path, labelled
@@ -71,7 +85,8 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def image_sets(self) -> tuple[ImageSet, ImageSet | None]:
         """The images to stream, and those that are held out."""
-        images = self._find(self.path)
+        parts = [(name, self._find(os.path.join(self.path, name))) for name in self.domains or ()]
+        images = DomainImages.join(parts) if parts else self._find(self.path)
         images = images if self.labelled else images.without_labels()
         names = self._chosen_classes(images)
         images = images if names is None else images.only(names)
@@ -91,7 +106,7 @@ class ImageDataModule(LightningDataModule):
         return images, holdout
 
     def train_dataloader(self) -> ImageLoader:
-        return self._loader(self.image_sets[0], self.shuffle)
+        return self._loader(self.image_sets[0], self.shuffle, self.sort_by_class)
 
     def test_dataloader(self) -> ImageLoader:
         return self._loader(self.image_sets[0], shuffle=False)
@@ -112,10 +127,14 @@ class ImageDataModule(LightningDataModule):
             raise InputError(f"The data path {path} does not exist.{hint}")
         return find_images(path, self.root, self.class_order, self.severity)
 
-    def _loader(self, images: ImageSet, shuffle: bool) -> ImageLoader:
+    def _loader(self, images: ImageSet, shuffle: bool, sort_by_class: bool = False) -> ImageLoader:
         read_again = self.trainer is not None and self.trainer.max_epochs != 1
         cache = self.cache or (self._own_cache if read_again else None)
-        return ImageLoader(images, self.batch_size, shuffle, self.seed, self.num_workers, cache)
+        options = self.batch_size, shuffle, self.seed, self.num_workers, cache
+        if self.domains or sort_by_class:
+            order = {"mix_domains": self.mix_domains, "sort_by_class": sort_by_class}
+            return StreamLoader(images, *options, **order)
+        return ImageLoader(images, *options)
 
     def _chosen_classes(self, images: ImageSet) -> list[str] | None:
         names, found = self.classes, images.class_names
