@@ -71,6 +71,10 @@ class FeatureBank(Memory):
         """Where these samples are, or will be, stored."""
         return ids % len(self.filled)
 
+    def as_stored(self, features: Tensor) -> Tensor:
+        """Scale features as the bank's own are."""
+        return F.normalize(features, dim=1) if self.unit_features else features
+
     def write(self, rows: Tensor, features: Tensor, probs: Tensor) -> None:
         """Overwrite distinct ``rows``. Every change passes through here."""
         self.features.index_copy_(0, rows, features)
@@ -78,6 +82,6 @@ class FeatureBank(Memory):
         self.filled.index_fill_(0, rows, True)
 
     def _enter(self, outputs: Outputs) -> None:
-        features = F.normalize(outputs.features, dim=1) if self.unit_features else outputs.features
+        features = self.as_stored(outputs.features)
         latest = slice(-len(self.filled), None)  # A batch may be longer than the ring.
         self.write(self.rows_of(outputs.ids[latest]), features[latest], outputs.probs[latest])

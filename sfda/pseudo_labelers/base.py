@@ -29,3 +29,8 @@ def label_by_score(
 ) -> PseudoLabels:
     """Keep ``classes`` where ``known``, say unknown where ``unknown``, and abstain elsewhere."""
     return PseudoLabels(torch.where(unknown, num_classes, classes), (known | unknown).float())
+
+
+def sharpen(logits: Tensor, temperature: float) -> Tensor | None:
+    """The soft targets softmax(logits / temperature). At 0 there are none: the labels are hard."""
+    return (logits.log_softmax(dim=1) / temperature).softmax(dim=1) if temperature else None

@@ -1,7 +1,7 @@
 """The model's own answers, where it is confident."""
 
 from sfda.errors import within
-from sfda.pseudo_labelers.base import PseudoLabeler
+from sfda.pseudo_labelers.base import PseudoLabeler, sharpen
 from sfda.types import Outputs, PseudoLabels
 
 
@@ -10,6 +10,7 @@ class ThresholdLabeler(PseudoLabeler):
 
     Args:
         min_confidence: The least probability that is selected; 0 selects every sample.
+        temperature: Above 0, give the soft labels softmax(logits / temperature).
 
     Example:
         >>> import torch
@@ -18,10 +19,12 @@ class ThresholdLabeler(PseudoLabeler):
         [1.0, 0.0]
     """
 
-    def __init__(self, min_confidence: float = 0.0) -> None:
+    def __init__(self, min_confidence: float = 0.0, temperature: float = 0.0) -> None:
         super().__init__()
         self.min_confidence = within("min_confidence", min_confidence, 0, 1)
+        self.temperature = within("temperature", temperature)
 
     def forward(self, outputs: Outputs) -> PseudoLabels:
         confidence, classes = outputs.probs.max(dim=1)
-        return PseudoLabels(classes, (confidence >= self.min_confidence).float())
+        weights = (confidence >= self.min_confidence).float()
+        return PseudoLabels(classes, weights, sharpen(outputs.logits, self.temperature))
