@@ -1,7 +1,7 @@
 """Folding frozen batch norm into the convolution before it, which halves a graph's memory."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,22 +23,10 @@ def folded(model: SourceModel) -> Iterator[None]:
     """Cover passes on stored statistics. Gradients still reach the weights of both layers."""
     if model not in _PAIRS:
         compiled = model.backbone._compiled_call_impl is not None
-        _PAIRS[model] = [] if compiled else foldable_pairs(model)
+        _PAIRS[model] = foldable_pairs(model) if model.preprocessing.side and not compiled else []
     try:
         for convolution, norm in _PAIRS[model]:
-            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            shift = (
-                -norm.running_mean
-                if convolution.bias is None
-                else convolution.bias - norm.running_mean
-            )
-            weight, bias = (
-                convolution.weight * scale[:, None, None, None],
-                norm.bias + scale * shift,
-            )
-            vars(convolution)["forward"] = partial(
-                convolution._conv_forward, weight=weight, bias=bias
-            )
+            vars(convolution)["forward"] = _merged(convolution, norm)
             norm.policy = lambda _, x: x
         yield
     finally:
@@ -63,11 +51,9 @@ def foldable_pairs(model: SourceModel) -> list[Pair]:
     # Exact types: a subclass may pad its input or standardise its weights.
     layers = [layer for layer in model.modules() if type(layer) in (nn.Conv2d, BatchNorm)]
     hooks = [layer.register_forward_hook(note) for layer in layers]
-    size = model.preprocessing.image_size
+    size = model.preprocessing.side
     with torch.enable_grad():
-        logits = model(
-            torch.zeros(1, 3, size, size, device=model.device, requires_grad=True)
-        ).logits
+        logits = model(image.requires_grad_()).logits
     for hook in hooks:
         hook.remove()
     uses = _count_uses(logits.grad_fn)
@@ -75,6 +61,13 @@ def foldable_pairs(model: SourceModel) -> list[Pair]:
         (makers[node], norm) for node, norm in readers.items() if node in makers and uses[node] == 1
     ]
     return [pair for pair in pairs if all(calls[layer] == 1 for layer in pair)]
+
+
+def _merged(convolution: nn.Conv2d, norm: BatchNorm) -> Callable[[Tensor], Tensor]:
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    shift = (0 if convolution.bias is None else convolution.bias) - norm.running_mean
+    weight = convolution.weight * scale[:, None, None, None]
+    return partial(convolution._conv_forward, weight=weight, bias=norm.bias + scale * shift)
 
 
 def _count_uses(root: Any) -> Counter[Any]:
