@@ -17,7 +17,12 @@ COMMANDS = {
     "fit": ("cli.run", "Adapt a model to images, or train a source model with --config source."),
     "test": ("cli.run", "Score a frozen model on labelled images."),
     "predict": ("cli.run", "Predict with a frozen model."),
+    "inspect": ("cli.inspect_data", "Show the classes, counts and unreadable files under a path."),
+    "import": ("cli.import_model", "Make a model folder from your own weights."),
+    "export": ("cli.export", "Write a model folder as ONNX."),
     "sweep": ("experiments.sweep", "Run a grid of methods, tasks and seeds."),
+    "report": ("experiments.report", "Summarise a folder of runs as tables and heat maps."),
+    "dashboard": ("cli.dashboard", "Create the ready-made workspace in Weights & Biases."),
 }
 
 

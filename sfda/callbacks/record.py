@@ -1,8 +1,9 @@
 """What a run said about each image."""
 
 import csv
+import heapq
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ class Record:
     def __init__(self, size: int, class_names: Sequence[str], keep_outputs: bool = False) -> None:
         self.size, self.class_names, self.keep_outputs = size, class_names, keep_outputs
         self.columns: dict[str, Tensor] = {}
+        self.unreadable: list[int] = []
 
     def add(self, step: Step) -> None:
         """Store the answer, and with it the true labels and the source model's answer."""
@@ -48,6 +50,12 @@ class Record:
             self.add(step)
         return self
 
+    def set_aside(self, ids: Collection[int]) -> None:
+        """Withdraw the answers for unreadable images. In the files, they keep an empty row."""
+        seen = self.columns["seen"]
+        self.unreadable = [sample for sample in sorted(ids) if seen[sample]]
+        seen[self.unreadable] = False
+
     def __len__(self) -> int:
         return int(self.columns["seen"].sum())
 
@@ -61,37 +69,49 @@ class Record:
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """The scores that the labels define; with the prefix "source_", the source model's."""
-        if "truth" not in self.columns or f"{prefix}labels" not in self.columns:
+        if not self._can_score(prefix):
             return {}
         auroc = UnknownAUROC(len(self.class_names), sync_on_compute=False)
         auroc.update(self[f"{prefix}unknown_score"], self["truth"])
         return defined(self._scores(prefix).compute() | {"unknown_auroc": auroc.compute()})
 
-    def per_class(self) -> dict[str, dict[str, Any]]:
-        if "truth" not in self.columns:
+    def per_class(self, prefix: str = "") -> dict[str, dict[str, Any]]:
+        if not self._can_score(prefix):
             return {}
-        scores, names = self._scores(), [*self.class_names, UNKNOWN]
+        scores, names = self._scores(prefix), [*self.class_names, UNKNOWN]
         counts = zip(names, scores.correct.tolist(), scores.total.tolist(), strict=True)
         return {name: {"n": n, "accuracy": right / n} for name, right, n in counts if n}
 
     def write_predictions(self, path: Path, image_paths: Sequence[str]) -> None:
         names = [as_cell(name) for name in (*self.class_names, UNKNOWN)]
         columns = (self[name].tolist() for name in ("labels", "confidence", "unknown_score"))
+        answers = (
+            (sample, names[label], f"{confidence:.6f}", f"{score:.6f}")
+            for sample, label, confidence, score in zip(self.ids, *columns, strict=True)
+        )
+        blanks = ((sample, "", "", "") for sample in self.unreadable)
         with replacing(path) as file:
             text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
             writer = csv.writer(text)
             writer.writerow(["path", "prediction", "confidence", "unknown_score"])
-            for sample, label, confidence, score in zip(self.ids, *columns, strict=True):
-                image = as_cell(image_paths[sample], guard="./")
-                writer.writerow([image, names[label], f"{confidence:.6f}", f"{score:.6f}"])
+            for sample, *cells in heapq.merge(answers, blanks):
+                writer.writerow([as_cell(image_paths[sample], guard="./"), *cells])
             text.detach()
 
     def write_outputs(self, path: Path) -> None:
-        tensors = {name: self[name] for name in ("probabilities", "features")}
+        rows = torch.tensor(sorted(self.ids + self.unreadable))
+        blank = ~self.columns["seen"].cpu()[rows, None]
+        tensors = {
+            name: self.columns[name].cpu()[rows].masked_fill(blank, torch.nan)
+            for name in ("probabilities", "features")
+        }
         with replacing(path) as file:
             file.write(safetensors.torch.save(tensors, metadata={"format": "1"}))
 
-    def _scores(self, prefix: str = "") -> Scores:
+    def _can_score(self, prefix: str) -> bool:
+        return "truth" in self.columns and f"{prefix}labels" in self.columns
+
+    def _scores(self, prefix: str) -> Scores:
         scores = Scores(len(self.class_names), sync_on_compute=False)
         scores.update(self[f"{prefix}labels"], self["truth"])
         return scores

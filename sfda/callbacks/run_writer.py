@@ -13,9 +13,11 @@ from lightning import Trainer
 
 from sfda import __version__
 from sfda.callbacks.base import StepCallback
+from sfda.callbacks.breakdown import Breakdown
 from sfda.callbacks.curves import Curves
 from sfda.callbacks.domain_scores import domain_scores
 from sfda.callbacks.record import Record
+from sfda.callbacks.report import FeatureSample, write_report
 from sfda.data import ImageLoader
 from sfda.data.image_set import match_classes
 from sfda.errors import some
@@ -51,7 +53,7 @@ class RunWriter(StepCallback):
         super().__init__()
         self.folder, self.curves = folder, curves
         self.holdout, self.save_outputs = holdout, save_outputs
-        self.save_model = True
+        self.save_model = self.report = True
         self.claim: Callable[[], None] = lambda: None  # Readies the folder, once the run starts.
 
     def start(self, trainer: Trainer, module: StepModule) -> None:
@@ -68,6 +70,10 @@ class RunWriter(StepCallback):
         images, class_names = self.loader.images, module.model.class_names
         self.record = Record(len(images), class_names, self.save_outputs)
         self.held: dict[str, dict[str, float]] = {}
+        self.features = FeatureSample(module, self.loader, self.fitting and not self.offline)
+        # An online run's step has the source's features already, if it scores the source model.
+        if self.report and self.offline and not module.trains_source and self._resumed is None:
+            self.features.add_unadapted(module, self.loader)
         if images.class_names and not match_classes(images.class_names, class_names):
             log.warning(
                 "All images count as unknown: the data's classes are %s, and the model's %s.",
@@ -82,6 +88,7 @@ class RunWriter(StepCallback):
     def watch(self, trainer: Trainer, module: StepModule, step: Step) -> None:
         if not self.offline:
             self.record.add(step)
+            self.features.add(step.outputs)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.offline and (self.holdout or pl_module.run_ends):
@@ -90,6 +97,7 @@ class RunWriter(StepCallback):
                 self.record.add(
                     replace(step, source_prediction=baseline and baseline(step.outputs))
                 )
+                self.features.add(step.outputs)
             self.curves.add(trainer, _prefixed("target/", self.record.metrics()))
         self._score_holdout(trainer, pl_module)
 
@@ -98,13 +106,18 @@ class RunWriter(StepCallback):
             self._score_holdout(trainer, module)
         if not trainer.is_global_zero:
             return
+        self.record.set_aside(self.loader.unreadable)
         if self.fitting and self.save_model:
             module.save(self.folder.model)
         self.record.write_predictions(self.folder.predictions, self.loader.images.paths)
         if self.save_outputs:
             self.record.write_outputs(self.folder.outputs)
         write_text(self.folder.curves, pd.DataFrame(self.curves.rows).to_csv(index=False))
-        self.folder.finish(self._results(trainer, module))
+        results = self._results(trainer, module)
+        if self.report:
+            breakdown, rows = Breakdown(self.record, self.loader.images), self.curves.rows
+            write_report(self.folder, results, rows, breakdown, self.features, module.adapter)
+        self.folder.finish(results)
 
     def _score_holdout(self, trainer: Trainer, module: StepModule) -> None:
         if self.holdout:
@@ -122,6 +135,7 @@ class RunWriter(StepCallback):
         results: dict[str, Any] = {
             "protocol": "offline" if self.offline else "online" if self.fitting else "frozen",
             "n_samples": len(self.record),
+            "n_unreadable": len(self.record.unreadable),
             "metrics": self.record.metrics(),
             **self.held,
             "per_class": self.record.per_class(),
@@ -151,11 +165,12 @@ class RunWriter(StepCallback):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"record": self.record.columns, "held": self.held}
+        return {"record": self.record.columns, "held": self.held, "features": self.features.tables}
 
     def restore(self, state: dict[str, Any]) -> None:
         device = self.curves.metrics["source"].device
         self.record.columns = {name: rows.to(device) for name, rows in state["record"].items()}
+        self.features.tables = {name: rows.to(device) for name, rows in state["features"].items()}
         self.held = state["held"]
 
 

@@ -10,7 +10,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from sfda.callbacks import Checkpoints, Curves, RunWriter
+from sfda.callbacks import Checkpoints, Curves, RunWriter, WandbDashboard, WandbOptions
 from sfda.callbacks.checkpoints import Interrupted
 from sfda.cli.arguments import prepare
 from sfda.cli.summary import print_summary
@@ -63,6 +63,7 @@ class Run(LightningCLI):
         )
         add("--save_model", action=ActionYesNo, nargs="?", default=True, help="Write model/.")
         add("--report", action=ActionYesNo, nargs="?", default=True, help="Write report.html.")
+        add("--wandb", type=WandbOptions | None, help="Log to W&B, as --config wandb does.")
         add("--checkpoint_minutes", type=float, default=5.0, help="The time between checkpoints.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -86,8 +87,10 @@ class Run(LightningCLI):
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
         curves = Curves()
         self.writer = RunWriter(self.folder, curves, save_outputs=self.config.save_outputs)
-        self.writer.save_model = self.config.save_model
+        self.writer.save_model, self.writer.report = self.config.save_model, self.config.report
         callbacks: list[Callback] = [curves, self.writer]
+        if self.config_init.wandb is not None:
+            callbacks.append(WandbDashboard(self.config_init.wandb, self.writer))
         if options["enable_checkpointing"] is not False:
             callbacks.append(Checkpoints(self.folder.checkpoint, self.config.checkpoint_minutes))
         trainer = self._instantiate_trainer(options, callbacks)

@@ -8,15 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sfda.callbacks.health import ADVICE, alarm_line
-
-ROWS = {
-    "h_score": "H-score",
-    "known_accuracy": "Known classes (mean)",
-    "unknown_accuracy": "Unknown rejected",
-    "accuracy": "Accuracy",
-    "unknown_auroc": "Unknown AUROC",
-}
-PROTOCOLS = {"online": "Adapted, online", "offline": "Final model", "frozen": "Model"}
+from sfda.callbacks.panels import PROTOCOLS, SCORES, caveats
 
 
 def print_summary(results: dict[str, Any], folder: Path) -> None:
@@ -31,7 +23,7 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
         table = Table("%", box=box.SIMPLE_HEAD)
         for name in columns:
             table.add_column(name, justify="right")
-        for key, label in ROWS.items():
+        for key, label in SCORES.items():
             cells = [f"{100 * s[key]:.1f}" if key in s else "" for s in columns.values()]
             if any(cells):
                 table.add_row(label, *cells)
@@ -40,13 +32,7 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
         _print_domain(console, name, scores)
     speed, unknown = results["speed"]["images_per_second"], results["share_unknown"]
     console.print(f"{results['n_samples']} images, {unknown:.0%} unknown, {speed:.0f} per second.")
-    notes = {
-        "The method read true labels.": results["oracle"],
-        "The method read source prototypes.": results["uses_source"],
-    }
-    if skipped := results.get("updates", {}).get("non-finite"):
-        notes[f"{skipped} batches gave numbers that were not finite, and made no update."] = True
-    for note in (note for note, holds in notes.items() if holds):
+    for note in caveats(results):
         console.print(note, style="yellow")
     if results["health"]["alarm"]:
         console.print(alarm_line(results["health"]), ADVICE, style="bold red")
@@ -57,4 +43,4 @@ def _print_domain(console: Console, name: str, scores: dict[str, Any]) -> None:
     own, source = scores["metrics"], scores.get("source_metrics")
     if key := next((key for key in ("h_score", "accuracy") if key in own), None):
         before = f" (source {100 * source[key]:.1f})" if source else ""
-        console.print(f"{name}: {ROWS[key]} {100 * own[key]:.1f}{before}")
+        console.print(f"{name}: {SCORES[key]} {100 * own[key]:.1f}{before}")

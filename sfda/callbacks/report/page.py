@@ -1,0 +1,163 @@
+"""What goes into page.html. The template escapes all text, class names and paths included."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+from PIL import Image
+
+from sfda.adapter import Adapter
+from sfda.callbacks.breakdown import Breakdown
+from sfda.callbacks.health import ADVICE, alarm_line
+from sfda.callbacks.panels import PROTOCOLS, SCORES, SECTIONS, SOURCE, Panel, caveats
+from sfda.callbacks.report import charts
+from sfda.callbacks.report.features import FeatureSample
+from sfda.files import replacing
+from sfda.run_folder import RunFolder
+from sfda.types import NO_LABEL, UNKNOWN
+
+COLOURS = [f"c{index}" for index in range(10)]  # The classes that page.css colours.
+LARGEST_MATRIX = 16  # Beyond it, the page lists the worst classes and the commonest mistakes.
+
+
+class Key(NamedTuple):
+    """An entry of a legend."""
+
+    style: str
+    label: str
+    value: str = ""
+
+
+class Figure(NamedTuple):
+    title: str
+    svg: Markup
+    legend: list[Key]
+    note: str = ""
+
+
+def write_report(
+    folder: RunFolder,
+    results: dict[str, Any],
+    curves: Sequence[dict[str, float]],
+    breakdown: Breakdown,
+    features: FeatureSample,
+    adapter: Adapter,
+) -> None:
+    """Write the page of a run whose config is in ``folder``."""
+    alarm_at = results["health"]["alarm_at"]
+    sections = {
+        name: [figure for panel in panels if (figure := _curves(panel, curves, alarm_at))]
+        for name, panels in SECTIONS.items()
+    }
+    classes, confusions = breakdown.classes(), breakdown.confusions()
+    page = _template().render(
+        name=folder.path.resolve().name,
+        facts=_facts(adapter),
+        notes=caveats(results),
+        results=results,
+        protocol=PROTOCOLS[results["protocol"]],
+        alarm=f"{alarm_line(results['health'])} {ADVICE}" if alarm_at else None,
+        score_names=SCORES,
+        sections=sections,
+        maps=list(_feature_maps(features, breakdown, results["protocol"])),
+        histogram=_histogram(breakdown),
+        classes=classes,
+        largest=LARGEST_MATRIX,
+        matrix={(truth, answer): count for truth, answer, count in confusions},
+        mistakes=[row for row in confusions if row[0] != row[1]],
+        gallery=breakdown.gallery(),
+        config=folder.config.read_text("utf-8") if folder.config.exists() else "",
+    )
+    with replacing(folder.report) as file:
+        file.write(page.encode(errors="replace"))  # File names need not be valid Unicode.
+
+
+def _facts(adapter: Adapter) -> dict[str, str]:
+    model, method = adapter.model, adapter.method
+    facts = {"Model": f"{model.architecture.backbone}, {model.num_classes} classes"}
+    if adapter.plan.trains:
+        facts["Pseudo-labels"] = type(adapter.pseudo_labeler).__name__
+        facts["Loss"] = " + ".join(adapter.losses)
+        facts["Trains"] = f"{method.trainable}, at a rate of {method.lr:g}"
+    return facts | {"Predictor": type(adapter.predictor).__name__, "Norm statistics": method.norm}
+
+
+def _curves(panel: Panel, rows: Sequence[dict[str, float]], alarm_at: int | None) -> Figure | None:
+    logged = dict.fromkeys(key for row in rows for key in row)
+    factor, unit = (100, "%") if panel.shares else (1, "")
+    series, legend, colours = [], [], cycle(COLOURS)
+    for wanted, label in panel.lines.items():
+        for key in logged:
+            if key == wanted or (wanted.endswith("/") and key.startswith(wanted)):
+                points = [(row["samples"], factor * row[key]) for row in rows if key in row]
+                style, last = "source" if label == SOURCE else next(colours), points[-1][1]
+                series.append((style, points))
+                value = f"{last:.1f}%" if panel.shares else charts.short(last)
+                legend.append(Key(style, label or key.removeprefix(wanted), value))
+    if not series:
+        return None
+    svg = charts.lines(panel.title, series, rows[-1]["samples"], unit, alarm_at)
+    return Figure(panel.title, svg, legend, panel.note)
+
+
+def _histogram(breakdown: Breakdown) -> Figure:
+    groups = breakdown.histograms()
+    styles = {"new classes": "c1", "rejected": "c1", "unlabelled": "other"}
+    legend = [Key(styles.get(name, "c0"), name, f"{sum(n):,}") for name, n in groups.items()]
+    svg = charts.histograms("Unknown scores", [(key.style, groups[key.label]) for key in legend])
+    return Figure("Unknown scores", svg, legend, "Images by score. Higher is more likely unknown.")
+
+
+def _feature_maps(features: FeatureSample, breakdown: Breakdown, protocol: str) -> Iterator[Figure]:
+    ids, maps = features.maps()
+    column = "truth" if breakdown.labelled else "labels"
+    labels = breakdown.record.columns[column].cpu()[ids].clamp(max=breakdown.unknown).tolist()
+    counts = Counter(label for label in labels if NO_LABEL < label < breakdown.unknown)
+    coloured = sorted(label for label, _ in counts.most_common(len(COLOURS)))
+    keys = {c: Key(style, breakdown.names[c]) for c, style in zip(coloured, COLOURS, strict=False)}
+    keys[breakdown.unknown] = Key("hollow", UNKNOWN)
+    other = Key("other", "others")
+    shown = [keys.get(label, other) for label in labels]
+    legend = [key for key in (*keys.values(), other) if key in shown]
+    titles = {"before": "Features of the source model", "after": "Features after adaptation"}
+    for name, points in maps.items():
+        title = titles[name] if len(maps) == 2 or name == "before" else "Features"
+        note = f"The first two principal components for {len(ids)} images, coloured by their "
+        note += "true class." if breakdown.labelled else "answer."
+        if name == "after" and len(maps) == 2:
+            moment = "when they were answered" if protocol == "online" else "in the final model"
+            note = f"The same images, {moment}."
+        # The coloured dots go last, so that they lie on top.
+        dots = sorted(zip(points.tolist(), shown, strict=True), key=lambda d: d[1].style in COLOURS)
+        svg = charts.scatter(title, [point for point, _ in dots], [key.style for _, key in dots])
+        yield Figure(title, svg, legend, note)
+
+
+def _data_address(image: Image.Image) -> str:
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "data_address": _data_address,
+        "percent": lambda share: f"{100 * share:.1f}",
+        "whole": "{:,.0f}".format,
+    }
+    return environment.get_template("page.html")

@@ -1,0 +1,122 @@
+"""A view of the run in Weights & Biases. The wandb package is imported only once it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from lightning import Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from sfda.callbacks.base import StepCallback
+from sfda.callbacks.breakdown import BINS, Breakdown, ClassRow
+from sfda.callbacks.run_writer import RunWriter
+from sfda.callbacks.wandb_runs import WandbOptions, start_run, table
+from sfda.run_folder import flatten
+
+if TYPE_CHECKING:
+    from sfda.modules import StepModule
+
+PER_CLASS = "final/per_class"
+# W&B's name for each chart, its title, and the column behind each of its fields.
+CHARTS = {
+    "final/confusion": (
+        "wandb/confusion_matrix/v1",
+        "Confusion matrix",
+        {"Actual": "truth", "Predicted": "answer", "nPredictions": "images"},
+    ),
+    "final/unknown_scores": (
+        "wandb/line/v0",
+        "Histogram of unknown scores",
+        {"stroke": "group", "x": "unknown_score", "y": "images"},
+    ),
+}
+
+
+class WandbDashboard(StepCallback):
+    """Gives the Trainer a WandbLogger for one run, and adds what the finished run says.
+
+    The logger is made only when the run starts, on rank 0. By then its set-up has passed, and a
+    checkpoint has told which W&B run to continue.
+
+    Args:
+        options: Where to log, and what may leave this machine.
+        writer: The run's writer. It must stand ahead of this callback.
+    """
+
+    def __init__(self, options: WandbOptions, writer: RunWriter) -> None:
+        super().__init__()
+        self.options, self.writer = options, writer
+        self.run: Any = None
+
+    def start(self, trainer: Trainer, module: StepModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        folder = self.writer.folder
+        self.run = start_run(
+            self.options,
+            folder.path,
+            id=(self._resumed or {}).get("id"),
+            job_type="source"
+            if module.trains_source
+            else "fit"
+            if self.writer.fitting
+            else "frozen",
+        )
+        self.logger = WandbLogger(experiment=self.run)
+        self.logger.log_hyperparams(yaml.safe_load(folder.config.read_bytes()))
+        self.run.define_metric("samples")
+        self.run.define_metric("*", step_metric="samples")
+        if not self.run.resumed:  # Offline, a continued run starts a new file: make that whole.
+            for row in self.writer.curves.rows:
+                self.logger.log_metrics(row, step=int(row["samples"]))
+        trainer.loggers = [*trainer.loggers, self.logger]
+
+    def finish(self, trainer: Trainer, module: StepModule) -> None:
+        if self.run is None:
+            return
+        folder = self.writer.folder
+        results = folder.read_results() or {}
+        del results["per_class"]
+        found = ((name, value) for name, value in flatten(results) if value != {})
+        self.run.summary.update({f"results/{n.replace('.', '/')}": value for n, value in found})
+        breakdown = Breakdown(self.writer.record, self.writer.loader.images)
+        self.logger.log_metrics(dict(self._media(breakdown)))
+        if self.options.model and folder.model.exists():
+            self.run.log_artifact(folder.model, f"model-{self.run.id}", type="model")
+        self._close(trainer, exit_code=0)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if self.run is not None:
+            self._close(trainer, exit_code=1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self.run.id if self.run else None}
+
+    def _media(self, breakdown: Breakdown) -> Iterator[tuple[str, Any]]:
+        import wandb
+
+        yield PER_CLASS, table(ClassRow._fields, breakdown.classes())
+        bins = [
+            (group, (place + 0.5) / BINS, count)
+            for group, counts in breakdown.histograms().items()
+            for place, count in enumerate(counts)
+        ]
+        for key, rows in zip(CHARTS, [breakdown.confusions(), bins], strict=True):
+            chart, title, fields = CHARTS[key]
+            if rows:
+                content = table(list(fields.values()), rows)
+                yield key, wandb.plot_table(chart, content, fields, {"title": title})
+        if self.options.images:
+            for title, examples in breakdown.gallery().items():
+                pictures = [wandb.Image(e.thumbnail, caption=e.answer) for e in examples]
+                yield f"examples/{title.lower().replace(' ', '_')}", pictures
+            if (report := self.writer.folder.report).exists():
+                yield "examples/report", wandb.Html(report.read_text("utf-8"), inject=False)
+
+    def _close(self, trainer: Trainer, exit_code: int) -> None:
+        """Lightning would leave the run open, and the next one of this process would join it."""
+        trainer.loggers = [logger for logger in trainer.loggers if logger is not self.logger]
+        run, self.run = self.run, None
+        run.finish(exit_code)
