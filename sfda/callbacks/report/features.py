@@ -51,12 +51,13 @@ class FeatureSample:
         for step in module.frozen_pass(sample):
             self._put("before", step.outputs.ids, step.outputs.features)
 
-    def maps(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """The ids of the images with finite features, and their places (n, 2) in each map."""
+    def maps(self, answered: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The ids in the mask ``answered`` with finite features, and their places in each map."""
         tables = {name: self.tables[name][:-1].cpu() for name in sorted(self.tables, reverse=True)}
         finite = {name: table.isfinite().all(dim=1) for name, table in tables.items()}
         usable = [name for name in tables if finite[name].any()]
-        if not usable or (rows := torch.stack([finite[n] for n in usable]).all(dim=0)).sum() < 3:
+        rows = torch.stack([answered[self.ids], *(finite[name] for name in usable)]).all(dim=0)
+        if rows.sum() < 3:
             return self.ids[:0], {}
         maps = {name: principal_plane(tables[name][rows]) for name in usable}
         if len(maps) == 2:

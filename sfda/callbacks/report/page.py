@@ -116,7 +116,7 @@ def _histogram(breakdown: Breakdown) -> Figure:
 
 
 def _feature_maps(features: FeatureSample, breakdown: Breakdown, protocol: str) -> Iterator[Figure]:
-    ids, maps = features.maps()
+    ids, maps = features.maps(breakdown.record.columns["seen"].cpu())
     column = "truth" if breakdown.labelled else "labels"
     labels = breakdown.record.columns[column].cpu()[ids].clamp(max=breakdown.unknown).tolist()
     counts = Counter(label for label in labels if NO_LABEL < label < breakdown.unknown)
