@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sfda import presets
 from sfda.errors import InputError
@@ -15,6 +15,7 @@ from sfda.method import Method
 from sfda.models import SourceModel
 from sfda.models.folder import load_strictly
 from sfda.models.preprocessing import check_images
+from sfda.models.weights import read_checkpoint
 from sfda.predictors import Predictor
 from sfda.ranks import Ranks
 from sfda.step import storage
@@ -72,6 +73,7 @@ class Adapter(Stepper):
         folder: str | PathLike[str],
         model: SourceModel | None = None,
         predictor: Predictor | None = None,
+        network: nn.Module | None = None,
         **options: Any,
     ) -> Self:
         """Read a model folder with its predictor, to ``predict`` as the adapted model did.
@@ -80,9 +82,10 @@ class Adapter(Stepper):
             folder: The model folder.
             model: The folder's model, if it is loaded already.
             predictor: Another predictor, or the stored one if its class is your own.
+            network: The folder's network, if it is a custom one.
             **options: Other options of the constructor, such as ``threshold``.
         """
-        folder, model = Path(folder), model or SourceModel.load(folder)
+        folder, model = Path(folder), model or SourceModel.load(folder, network)
         stored = storage.stored_options(folder, predictor)
         adapter = cls(model, **options | (stored or {"predictor": predictor}))
         if stored:
@@ -122,7 +125,7 @@ class Adapter(Stepper):
 
     def load_state(self, path: str | PathLike[str]) -> None:
         """Carry on from ``save_state``, in an adapter with the same method and network."""
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = read_checkpoint(Path(path))
         check_format(state, Path(path), STATE_FORMAT)
         self.mark_start()
         self._load(state, path)

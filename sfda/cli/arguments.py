@@ -10,7 +10,7 @@ from sfda import presets
 from sfda.errors import InputError
 
 PARTS = {"pseudo_labeler", "loss", "predictor"}
-ORDERS = ("data.split.order", "data.class_order")  # These may also name a list.
+ORDERS = ("data.split.order", "data.class_order", "model.class_names")  # Or a list's name.
 NAME_LISTS = ("data.classes", "data.domains", *ORDERS)
 
 
@@ -36,13 +36,18 @@ def prepare(command: str, args: list[str]) -> Arguments:
         paths.insert(0, presets.find_config("source"))
     elif command == "fit" and not any(PARTS & set(model) for model in models.values()):
         paths.insert(0, presets.find_config(presets.DEFAULT))
-    configs = [arg for path in paths for arg in ("--config", _with_names_as_text(path))]
+    configs = [arg for path in paths for arg in _as_arguments(_with_names_as_text(path))]
     return Arguments([*configs, *flags], trains_source)
 
 
 def _named_parts(model: dict[str, Any]) -> list[str]:
     """The parts that a config chooses. Giving arguments to a part that stands does not count."""
     return [part for part in PARTS & set(model) if set(_section(model, part)) != {"init_args"}]
+
+
+def read_names(text: str, setting: str) -> list[str] | str | None:
+    """Read a flag's list of names, or the name of a class order where ``setting`` takes one."""
+    return _names(_read_as_text(text), setting)
 
 
 def _separate(args: list[str]) -> tuple[list[Path], list[str]]:
@@ -53,14 +58,14 @@ def _separate(args: list[str]) -> tuple[list[Path], list[str]]:
         if flag in ("--config", "-c"):
             paths.append(presets.find_config(value or next(words, "")))
         elif flag.removeprefix("--") in NAME_LISTS:
-            names = _names(_read_as_text(value or next(words, "")), flag)
+            names = read_names(value or next(words, ""), flag)
             flags += [flag, names if isinstance(names, str) else json.dumps(names)]
         else:
             flags += [flag, value] if has_value else [word]
     return paths, flags
 
 
-def _with_names_as_text(path: Path) -> str:
+def _with_names_as_text(path: Path) -> dict[str, Any]:
     """A config's content. Read plainly, YAML would turn the classes 007 and no into 7 and false."""
     config, text = presets.read_config(path), _read_as_text(path.read_bytes())
     for setting in NAME_LISTS:
@@ -70,7 +75,17 @@ def _with_names_as_text(path: Path) -> str:
             section, text_section = (_section(tree, parent) for tree in (section, text_section))
         if section.get(key) is not None:
             section[key] = _names(text_section[key], setting)
-    return yaml.safe_dump(config, sort_keys=False)
+    return config
+
+
+def _as_arguments(config: dict[str, Any]) -> list[str]:
+    """A mapping replaces an earlier config's, unless it adjusts or drops one of its entries."""
+    model, flags = _section(config, "model"), []
+    for key in ("loss", "weightings", "memories"):
+        entries = _section(model, key)
+        if any(e is None or set(_section(entries, n)) == {"init_args"} for n, e in entries.items()):
+            flags += [f"--model.{key}.{name}={json.dumps(e)}" for name, e in model.pop(key).items()]
+    return ["--config", yaml.safe_dump(config, sort_keys=False), *flags]
 
 
 def _section(tree: Any, key: str) -> dict[str, Any]:

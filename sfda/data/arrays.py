@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from sfda.data.benchmarks import where_to_get
-from sfda.data.class_orders import ClassOrder, class_order
 from sfda.data.decoding import ROW_MARK, open_array
 from sfda.data.image_set import ImageSet
 from sfda.errors import InputError, within
+from sfda.models.class_orders import ClassOrder, class_order
 
 LABELS = "labels.npy"
 SEVERITIES = 5

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from sfda.data.arrays import LABELS, SEVERITIES, read_corruption
 from sfda.data.benchmarks import BENCHMARKS, is_visda_test, where_to_get
-from sfda.data.class_orders import ClassOrder
 from sfda.data.decoding import SUFFIXES
 from sfda.data.image_set import ImageSet, match_classes
 from sfda.data.lists import read_list
 from sfda.errors import InputError, some
+from sfda.models.class_orders import ClassOrder
 
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz")
 LEFT_BY_SYSTEMS = (".", "__MACOSX", "@eaDir")

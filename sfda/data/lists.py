@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sfda.data.benchmarks import is_visda_test
-from sfda.data.class_orders import ClassOrder, class_order
 from sfda.data.decoding import SUFFIXES
 from sfda.data.image_set import ImageSet, match_classes, plain_name
 from sfda.data.relocation import common_start, locate
 from sfda.errors import InputError, some
 from sfda.files import read_lines
+from sfda.models.class_orders import ClassOrder, class_order
 
 log = logging.getLogger(__name__)
 

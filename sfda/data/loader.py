@@ -1,8 +1,11 @@
 """Streaming images in an order that depends on the seed alone."""
 
+import logging
 import os
 import signal
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +17,9 @@ from sfda.data.image_set import ImageSet
 from sfda.errors import InputError, within
 from sfda.models import Preprocessing, SourceModel
 from sfda.ranks import Ranks
-from sfda.types import Batch
+from sfda.types import NO_LABEL, Batch
+
+log = logging.getLogger(__name__)
 
 
 class ImageCache:
@@ -27,10 +32,11 @@ class ImageCache:
     def of(self, preprocessing: Preprocessing) -> dict[str, Tensor]:
         return self._images.setdefault(preprocessing, {})
 
-    def add(self, preprocessing: Preprocessing, paths: list[str], images: Tensor) -> None:
+    def add(self, preprocessing: Preprocessing, paths: list[str | None], images: Tensor) -> None:
+        """Keep each row that has a path."""
         kept = self.of(preprocessing)
         for row, path in enumerate(paths):
-            if path not in kept and self.free >= images[row].nbytes:
+            if path and path not in kept and self.free >= images[row].nbytes:
                 kept[path] = images[row].clone()
                 self.free -= kept[path].nbytes
 
@@ -66,6 +72,8 @@ class ImageLoader:
         # A sample's id is its place in the first epoch, as it would be in a live stream.
         self.images = images.subset(self._permutation(len(images), 0).tolist())
         self.epoch = self.position = self._resume_at = 0
+        self.unreadable: set[int] = set()  # The ids found so far, on any rank.
+        self.warns = True  # Off for a loader over images that another one reports.
 
     def bind(self, model: SourceModel, ranks: Ranks, device: torch.device) -> Self:
         """Learn whom the batches are for. The LightningModule calls this."""
@@ -99,11 +107,12 @@ class ImageLoader:
         if epoch != self.epoch:
             self.epoch, self._resume_at = epoch, 0
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "position": self.position}
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "position": self.position, "unreadable": list(self.unreadable)}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._resume_at = state["epoch"], state["position"]
+        self.unreadable = set(state["unreadable"])
 
     def _batches(self, order: Tensor) -> tuple[Tensor, ...]:
         return order.split(self.batch_size)
@@ -125,12 +134,27 @@ class ImageLoader:
             worker_init_fn=_outlive_signals,
             generator=torch.Generator(),  # Or it would draw from the caller's.
         )
-        for ids, share, images in zip(batches, shares, reader, strict=True):
-            if isinstance(images, str):
-                raise InputError(images)
-            if to_decode:
-                self.cache.add(self.preprocessing, [self.images.paths[i] for i in share], images)
-            yield Batch(images, ids, None if self.labels is None else self.labels[ids])
+        for ids, share, read in zip(batches, shares, reader, strict=True):
+            if isinstance(read, str):
+                raise InputError(read)
+            images, failures = read
+            if to_decode and self.cache.free:
+                paths = [None if i in failures else self.images.paths[i] for i in share]
+                self.cache.add(self.preprocessing, paths, images)
+            labels = None if self.labels is None else self.labels[ids]
+            if failures or self.ranks.size > 1:
+                failed = self._note(ids, failures)
+                labels = None if labels is None else labels.masked_fill(failed, NO_LABEL)
+            yield Batch(images, ids, labels)
+
+    def _note(self, ids: Tensor, failures: dict[int, str]) -> Tensor:
+        """Report this rank's unreadable images, and mask those of all ranks."""
+        for sample in sorted(failures.keys() - self.unreadable) if self.warns else ():
+            log.warning("%s. It gets no prediction.", failures[sample].rstrip("."))
+        own = torch.tensor([sample in failures for sample in ids.tolist()], dtype=torch.float)
+        failed = self.ranks.sum(own.to(self.device)).cpu() > 0
+        self.unreadable.update(ids[failed].tolist())
+        return failed
 
     def _workers(self, batches_to_decode: int) -> int:
         if self.num_workers is not None:
@@ -140,8 +164,11 @@ class ImageLoader:
         return max(0, min(spare, 8, batches_to_decode // 4))
 
 
-class _Reader(Dataset[Tensor | str]):
-    """Item i is this rank's share of batch i, or why it cannot be read."""
+class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
+    """Item i is this rank's share of batch i with the failures by id, or why there is none.
+
+    A readable image stands in for each unreadable one, so that every batch keeps its size and ids.
+    """
 
     def __init__(
         self,
@@ -156,18 +183,49 @@ class _Reader(Dataset[Tensor | str]):
     def __len__(self) -> int:
         return len(self.shares)
 
-    def __getitem__(self, index: int) -> Tensor | str:
-        side = self.preprocessing.side
-        batch = torch.empty(len(self.shares[index]), side, side, 3, dtype=torch.uint8)
+    def __getitem__(self, index: int) -> tuple[Tensor, dict[int, str]] | str:
+        try:
+            return self._share(self.shares[index].tolist())
+        except InputError as error:
+            return str(error)  # Raised in a worker, it would arrive inside a traceback.
+
+    def _share(self, samples: list[int]) -> tuple[Tensor, dict[int, str]]:
+        side, failures = self.preprocessing.side, {}
+        shape = (side, side) if side else self._first.shape[1:]
+        batch = torch.empty(len(samples), *shape, 3, dtype=torch.uint8)
         batch = batch.permute(0, 3, 1, 2)  # Channels last, as decoders and networks like them.
-        for row, sample in enumerate(self.shares[index]):
-            if (image := self.cached.get(self.images.paths[sample])) is None:
-                try:
-                    image = self.preprocessing.resize(self.images.read(sample)[None])[0]
-                except InputError as error:
-                    return str(error)  # Raised in a worker, it would arrive inside a traceback.
+        for row, sample in enumerate(samples):
+            try:
+                image = self._image(sample)
+            except InputError as error:
+                failures[sample] = str(error)
+                # An earlier one: an online method must not see an image before it answers for it.
+                earlier = self._readable(range(sample)[:-9:-1])
+                image = self._first if earlier is None else earlier
+            if image.shape[1:] != shape:
+                raise InputError(
+                    f"{self.images.paths[sample]} differs in size from other images, and the "
+                    "model states no size to resize to. Give --model.image_size."
+                )
             batch[row] = image
-        return batch
+        return batch, failures
+
+    def _image(self, sample: int) -> Tensor:
+        if (image := self.cached.get(self.images.paths[sample])) is not None:
+            return image
+        return self.preprocessing.resize(self.images.read(sample)[None])[0]
+
+    def _readable(self, samples: range) -> Tensor | None:
+        for sample in samples:
+            with suppress(InputError):
+                return self._image(sample)
+        return None
+
+    @cached_property
+    def _first(self) -> Tensor:
+        if (image := self._readable(range(len(self.images)))) is None:
+            raise InputError(f"No image can be read. Try `sfda inspect` on {self.images.paths[0]}.")
+        return image
 
 
 def global_seed() -> int:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sfda.data.class_orders import class_order
 from sfda.errors import InputError, within
+from sfda.models.class_orders import class_order
 
 Domain = Literal["source", "target"]
 

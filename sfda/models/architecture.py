@@ -1,16 +1,19 @@
 """The networks that can be built from a name, and so rebuilt from a model folder."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from sfda.errors import InputError, within
+from sfda.errors import within
+from sfda.models.cutting import cut
+from sfda.models.libraries import TORCHVISION, build_named, own_preprocessing
 from sfda.models.preprocessing import Preprocessing
 
 SMALL_CNN = "small_cnn"
+CUSTOM = "custom"
+"""The backbone of a wrapped network that no name can build."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Architecture:
     """Backbone → optional bottleneck (linear, BatchNorm) → linear head.
 
     Args:
-        backbone: ``small_cnn``, or a timm name such as ``resnet50.tv_in1k``.
+        backbone: ``small_cnn``, a timm name such as ``resnet50.tv_in1k``, or ``torchvision:NAME``.
         bottleneck: The width of the bottleneck; 0 leaves it out.
         weight_norm: Whether the head is weight-normalised.
     """
@@ -34,12 +37,12 @@ class Architecture:
         if self.backbone == SMALL_CNN:
             backbone, preprocessing = _small_cnn(image_size or 32)
         else:
-            backbone, preprocessing = _timm_backbone(self.backbone, image_size, pretrained)
+            backbone, preprocessing = _named_backbone(self.backbone, image_size, pretrained)
         with torch.no_grad():
-            size = preprocessing.image_size
+            size = preprocessing.side - preprocessing.margin
             width = backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
         bottleneck: nn.Module = nn.Identity()
-        if within("bottleneck", self.bottleneck):
+        if within("bottleneck", self.bottleneck, 0, 2**16):
             bottleneck = nn.Sequential(
                 _xavier_linear(width, self.bottleneck), nn.BatchNorm1d(self.bottleneck)
             )
@@ -65,21 +68,14 @@ def _small_cnn(image_size: int) -> tuple[nn.Module, Preprocessing]:
     return nn.Sequential(*layers, nn.Flatten()), preprocessing
 
 
-def _timm_backbone(
+def _named_backbone(
     name: str, image_size: int | None, pretrained: bool
 ) -> tuple[nn.Module, Preprocessing]:
-    import timm  # Slow to import, and the small CNN does without it.
-
-    try:
-        if not timm.is_model(name):
-            raise InputError(f"Unknown backbone {name!r}: name {SMALL_CNN} or a timm model.")
-        defaults = timm.get_pretrained_cfg(name)
-        fixed_size = image_size and defaults and defaults.fixed_input_size
-        options: dict[str, Any] = {"img_size": image_size} if fixed_size else {}
-        backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
-    except (RuntimeError, OSError) as error:
-        raise InputError(f"Could not build the backbone {name!r}: {error}") from error
-    config = timm.data.resolve_model_data_config(backbone)
-    size = image_size or config["input_size"][-1]
+    # timm leaves out the head for 0 classes; torchvision's weights fit 1,000 alone.
+    has_head = name.startswith(TORCHVISION)
+    network = build_named(name, 1000 if has_head else 0, image_size, pretrained)
+    own = own_preprocessing(network, image_size)
+    size = image_size or own.get("image_size", 224)
+    backbone = cut(network, size, channels=3).backbone if has_head else network
     # The recipe resizes to 256 for a crop of 224.
-    return backbone, Preprocessing(size, config["mean"], config["std"], margin=round(size / 7))
+    return backbone, Preprocessing(size, own["mean"], own["std"], margin=round(size / 7))

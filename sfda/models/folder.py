@@ -1,6 +1,7 @@
 """The model folder: ``config.json`` and ``model.safetensors``, readable without pickle."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ WEIGHTS = "model.safetensors"
 
 def write_folder(folder: Path, config: dict[str, Any], parts: Mapping[str, nn.Module]) -> None:
     """Store each part's state under its name."""
+    check_is_free(folder)
     tensors = {
         key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, part in parts.items()
@@ -25,7 +27,29 @@ def write_folder(folder: Path, config: dict[str, Any], parts: Mapping[str, nn.Mo
     }
     with replacing(folder / WEIGHTS) as file:
         file.write(safetensors.torch.save(tensors))
-    write_json(folder / CONFIG, {"format": FORMAT, **config})
+        write_json(
+            folder / CONFIG, {"format": FORMAT, **config}
+        )  # Both are whole before either moves.
+
+
+def check_is_free(folder: Path) -> None:
+    """Other libraries use the same two file names, and their models must not be overwritten."""
+    if (folder / CONFIG).exists() or (folder / WEIGHTS).exists():
+        try:
+            read_config(folder)
+        except InputError as error:
+            raise InputError(f"{folder} holds a model that is not sfda's. Name another.") from error
+
+
+@contextmanager
+def reading_config(folder: Path) -> Iterator[None]:
+    """Cover the use of a config's values, which someone may have edited."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"The config in {folder} is damaged: {error!r}.") from error
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -54,7 +78,11 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], origin: obje
     differences = {
         "missing": [key for key in own if key not in weights],
         "unexpected": [key for key in weights if key not in own],
-        "of another shape": [k for k in own if k in weights and own[k].shape != weights[k].shape],
+        "of another shape": [
+            f"{key} {list(weights[key].shape)} for {list(own[key].shape)}"
+            for key in own
+            if key in weights and own[key].shape != weights[key].shape
+        ],
     }
     if found := [f"{kind}: {some(keys, 3)}" for kind, keys in differences.items() if keys]:
         raise InputError(f"The weights in {origin} do not fit the network ({'; '.join(found)}).")

@@ -1,8 +1,10 @@
 """How an image of any size becomes a network's input."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +14,8 @@ from torchvision.transforms.v2.functional import center_crop, resize
 from sfda.errors import InputError, within
 from sfda.randomness import SampleRng
 
+LONGEST_ASPECT = 8
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -19,50 +23,67 @@ class Preprocessing:
 
     Args:
         image_size: The side of the network's input. Images of this size are taken as they are.
+            With None, all are.
         mean: Subtracted from each channel of a [0, 1] image.
         std: Divides each channel.
         margin: How many pixels larger than ``image_size`` the square is before the crop.
         keep_aspect: Scale the shorter side and cut the longer, instead of squeezing the image.
         interpolation: How to resample.
         flips: Whether a mirrored image keeps its class. Digits and text do not.
+        channels: 1 for a network that reads grey images.
     """
 
-    image_size: int
+    image_size: int | None
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     margin: int = 0
     keep_aspect: bool = False
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     flips: bool = True
+    channels: int = 3
 
     def __post_init__(self) -> None:
-        within("image_size", self.image_size, 8, 4096)
-        within("margin", self.margin, 0, 4096)
+        if self.image_size is not None:
+            if not isinstance(self.image_size, int):
+                raise InputError(f"image_size is the side of a square, got {self.image_size!r}.")
+            within("image_size", self.image_size, 8, 4096)
+        within("margin", self.margin, 0, 4096 if self.image_size else 0)
+        if self.channels not in (1, 3) or self.interpolation not in ("bilinear", "bicubic"):
+            raise InputError("channels must be 1 or 3, and interpolation bilinear or bicubic.")
         for name in ("mean", "std"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
-        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
-            raise InputError("mean and std each need three numbers, and std must be above 0.")
+            values = np.ravel(np.asarray(getattr(self, name), float)).tolist()
+            values = values[:1] * self.channels if len(set(values)) == 1 else values
+            if len(values) != self.channels or not all(map(math.isfinite, values)):
+                raise InputError(f"{name} needs one number, or one for each channel: got {values}.")
+            object.__setattr__(self, name, tuple(values))
+        if min(self.std) <= 0:
+            raise InputError(f"std must be above 0, got {self.std}.")
 
     @property
     def side(self) -> int:
-        """The side of the square that crops are taken from."""
-        return self.image_size + self.margin
+        """The side of the square that crops are taken from; 0 without an ``image_size``."""
+        return (self.image_size or 0) + self.margin
 
     def resize(self, images: Tensor) -> Tensor:
         """Bring (batch, 3, H, W) to (batch, 3, side, side)."""
+        if self.image_size is None:
+            return images
         if images.shape[2:] == (self.image_size, self.image_size):
             before = self._centre
             return F.pad(images, (before, self.margin - before) * 2, mode="replicate")
         if images.is_floating_point():
             # Files are resampled in 8 bits, and a tensor must give the same pixels as its file.
             images = (images * 255).round().to(torch.uint8)
+        if self.keep_aspect:  # Scaled whole, a thin strip would fill the memory.
+            longest = LONGEST_ASPECT * min(images.shape[2:])
+            images = center_crop(images, [min(length, longest) for length in images.shape[2:]])
         size = [self.side] if self.keep_aspect else [self.side, self.side]
         resized = resize(images, size, InterpolationMode(self.interpolation))
         return center_crop(resized, [self.side, self.side]) if self.keep_aspect else resized
 
     def crop(self, images: Tensor, rng: SampleRng | None = None) -> Tensor:
         """Take the centre of resized images or, given ``rng``, a random crop and flip of each."""
-        size = self.image_size
+        size = self.image_size or max(images.shape[2:])
         if rng is None or not len(images):
             start = self._centre
             return images[:, :, start : start + size, start : start + size]

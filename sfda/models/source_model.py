@@ -10,12 +10,23 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from sfda.errors import InputError, some
-from sfda.models.architecture import Architecture
-from sfda.models.folder import load_strictly, read_config, read_weights, write_folder
+from sfda.models.architecture import CUSTOM, Architecture
+from sfda.models.class_orders import ClassOrder, class_order
+from sfda.models.cutting import agree, cut, private_copy
+from sfda.models.folder import (
+    load_strictly,
+    read_config,
+    read_weights,
+    reading_config,
+    write_folder,
+)
 from sfda.models.norm import is_norm_layer, replace_batch_norms
 from sfda.models.preprocessing import Preprocessing, to_unit_range
+from sfda.models.wrapping import take_apart
+from sfda.randomness import seeded
 from sfda.types import UNKNOWN, Activations
 
 Part = Literal["all", "features", "norm", "head"]
@@ -53,11 +64,16 @@ class SourceModel(nn.Module):
         self.preprocessing, self.architecture = preprocessing, architecture
         self.backbone, self.bottleneck, self.head = backbone, bottleneck, head
         for name in ("mean", "std"):
-            values = torch.tensor(getattr(preprocessing, name)).view(1, 3, 1, 1)
+            values = torch.tensor(getattr(preprocessing, name)).view(1, -1, 1, 1)
             self.register_buffer(name, values, persistent=False)
         self.register_buffer("prototypes", None)
         replace_batch_norms(self)
-        self.eval().to(memory_format=torch.channels_last)
+        self.eval()
+        # Channels last is faster, but breaks the x.view(len(x), -1) of many a custom network.
+        self.layout = torch.contiguous_format
+        if architecture.backbone != CUSTOM:
+            self.layout = torch.channels_last
+            self.to(memory_format=self.layout)
 
     @classmethod
     def create(
@@ -72,17 +88,61 @@ class SourceModel(nn.Module):
         return cls(*parts, class_names, architecture)
 
     @classmethod
-    def load(cls, folder: str | PathLike[str]) -> Self:
-        """Read a model folder. Nothing is downloaded."""
+    def wrap(cls, network: nn.Module, class_names: ClassOrder, **preprocessing: Any) -> Self:
+        """Take a copy of a timm or torchvision classifier, or of any module with a linear head.
+
+        timm and torchvision state their preprocessing. Any other network gets [0, 1] images at the
+        size they come in, unless it can take only one.
+
+        Args:
+            network: The classifier, with its weights. It is left as it is.
+            class_names: The classes in the order of its outputs.
+            **preprocessing: Fields of ``Preprocessing``, such as image_size, mean and std.
+
+        Example:
+            >>> net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4 * 14 * 14, 2))
+            >>> model = SourceModel.wrap(net, ["cat", "dog"], mean=0.5, std=0.25)
+            >>> model.preprocessing.image_size, model.feature_dim
+            (16, 784)
+        """
+        with seeded(0), torch.inference_mode(False), torch.no_grad():
+            parts, own, architecture = take_apart(network, preprocessing)
+            names = class_order(class_names)
+            model = cls(parts.backbone, nn.Identity(), parts.head, own, names, architecture)
+            if not agree(model.backbone(parts.inputs.clone()), parts.features):
+                raise InputError(
+                    f"{type(network).__name__} gives other logits once wrapped. It may be random "
+                    "in eval mode, use its head twice, or have a BatchNorm of its own making."
+                )
+            return model.to(next(network.parameters()).device)
+
+    @classmethod
+    def load(
+        cls, folder: str | PathLike[str], network: nn.Module | None = None, **preprocessing: Any
+    ) -> Self:
+        """Read a model folder. Nothing is downloaded, and no code that it names is imported.
+
+        Args:
+            folder: The model folder.
+            network: The custom network that was wrapped, with any weights. It is left as it is.
+            **preprocessing: Fields of ``Preprocessing`` that replace the stored ones.
+        """
         folder = Path(folder)
         config, weights = read_config(folder), read_weights(folder, "model")
-        try:
-            architecture = Architecture(**config["architecture"])
-            preprocessing, names = Preprocessing(**config["preprocessing"]), config["class_names"]
-        except (KeyError, TypeError) as error:
-            raise InputError(f"The config in {folder} is damaged: {error!r}.") from error
-        parts = architecture.build(len(names), preprocessing.image_size, pretrained=False)
-        model = cls(*parts[:3], preprocessing, names, architecture)
+        with reading_config(folder), seeded(0):
+            architecture, names = Architecture(**config["architecture"]), config["class_names"]
+            own = Preprocessing(**config["preprocessing"] | preprocessing)
+            if architecture.backbone != CUSTOM:
+                layers = architecture.build(len(names), own.image_size, pretrained=False)[:3]
+            elif network is not None:
+                parts = cut(private_copy(network), own.image_size, own.channels)
+                layers = parts.backbone, nn.Identity(), parts.head
+            else:
+                raise InputError(
+                    f"The model in {folder} has a custom network. Pass it in, as `network` or "
+                    "--model.network my_file.MyNet."
+                )
+            model = cls(*layers, own, names, architecture)
         model.prototypes = weights.get("prototypes")
         load_strictly(model, weights, folder)
         return model
@@ -102,15 +162,18 @@ class SourceModel(nn.Module):
         """Changes with the weights, the classes and the preprocessing."""
         digest = hashlib.sha256(ascii(self.config()).encode())
         for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def forward(self, images: Tensor) -> Activations:
         """Run (batch, 3, H, W) images of any size, uint8 or float in [0, 1]."""
         if images.shape[2:] != (self.preprocessing.image_size,) * 2:
             images = self.preprocessing.crop(self.preprocessing.resize(images))
-        inputs = (to_unit_range(images) - self.mean).div_(self.std)
-        embeddings = self.backbone(inputs.contiguous(memory_format=torch.channels_last)).float()
+        images = to_unit_range(images)
+        if self.preprocessing.channels == 1:
+            images = rgb_to_grayscale(images)
+        inputs = (images - self.mean).div_(self.std)
+        embeddings = self.backbone(inputs.contiguous(memory_format=self.layout)).float()
         # Mixed precision is for the backbone; entropy and similarities need more digits.
         with torch.autocast(images.device.type, enabled=False):
             features = self.bottleneck(embeddings)
@@ -154,8 +217,9 @@ def _checked_names(class_names: Sequence[str], outputs: int) -> list[str]:
         raise InputError(f"A classifier needs at least two classes, got {len(names)}.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"Class names must differ, but these repeat: {some(repeated)}.")
-    if UNKNOWN in names:
+    if taken := [name for name in names if name.strip().casefold() in (UNKNOWN, "")]:
         raise InputError(
-            f"No source class may be called {UNKNOWN!r}: that is the name of the rest."
+            f"No source class may be called {taken[0]!r}: a prediction says {UNKNOWN!r} for other "
+            "classes, and nothing for an unreadable image. Rename it."
         )
     return names

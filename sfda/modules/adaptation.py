@@ -8,7 +8,8 @@ from sfda.adapter import Adapter
 from sfda.data import ImageLoader, StreamLoader
 from sfda.errors import InputError
 from sfda.method import Method
-from sfda.models import SourceModel
+from sfda.models import SourceModel, import_model
+from sfda.models.folder import CONFIG
 from sfda.modules.driver import StepModule
 
 
@@ -16,10 +17,17 @@ class AdaptationModule(StepModule):
     """Adapts a source model, in place, to the images that it is fitted on.
 
     Args:
-        source: A model folder, or a SourceModel.
+        source: A model folder, a SourceModel, a file of weights, or a timm hub name.
         score_source: Also score the unadapted model on the same images. This takes one more
             frozen pass, unless the method makes one anyway.
         at_new_domain: In a stream of domains in turn, whether all state carries on or starts again.
+        network: What a file of weights belongs to, or a folder's custom network: a timm name,
+            torchvision:NAME, or my_file.MyNet.
+        class_names: For a file of weights, the classes in the order of its outputs: a list, a text
+            file, or a standard order such as office31.
+        image_size: The side of the network's input, instead of the model's own.
+        mean: Subtracted from each channel of a [0, 1] image, likewise.
+        std: Divides each channel, likewise.
     """
 
     def __init__(
@@ -27,6 +35,11 @@ class AdaptationModule(StepModule):
         source: str | SourceModel,
         score_source: bool = True,
         at_new_domain: Literal["carry_on", "reset"] = "carry_on",
+        network: str | None = None,
+        class_names: list[str] | str | None = None,
+        image_size: int | None = None,
+        mean: list[float] | float | None = None,
+        std: list[float] | float | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -34,9 +47,18 @@ class AdaptationModule(StepModule):
         if at_new_domain not in ("carry_on", "reset"):
             raise InputError(f"at_new_domain must be carry_on or reset, got {at_new_domain!r}.")
         self.score_source, self.resets = score_source, at_new_domain == "reset"
-        self.folder = None if isinstance(source, SourceModel) else Path(source)
+        self.folder: Path | None = None
+        if isinstance(source, SourceModel):
+            if any(value is not None for value in (network, class_names, image_size, mean, std)):
+                raise InputError("A SourceModel has its network, class names and preprocessing.")
+            model = source
+        elif isinstance(source, str | Path):
+            preprocessing = {"image_size": image_size, "mean": mean, "std": std}
+            model = import_model(source, network, class_names, **preprocessing)
+            self.folder = Path(source) if Path(source, CONFIG).is_file() else None
+        else:
+            raise InputError(f"Expected a SourceModel, got {type(source).__name__}: wrap it.")
         # Not a child: the Adapter will hold it, and a checkpoint should name each weight once.
-        model = source if isinstance(source, SourceModel) else SourceModel.load(source)
         object.__setattr__(self, "_model", model)
 
     @classmethod

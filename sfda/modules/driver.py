@@ -16,6 +16,7 @@ from sfda.adapter import Adapter
 from sfda.callbacks.curves import Curves
 from sfda.data import ImageLoader
 from sfda.data.loader import global_seed
+from sfda.data.plain_labels import label_map
 from sfda.errors import InputError
 from sfda.models import SourceModel
 from sfda.modules.trainer_checks import check_trainer
@@ -38,6 +39,7 @@ class StepModule(LightningModule):
         self.automatic_optimization = False
         self.epoch_ends = False  # Whether the latest batch was the last of its epoch.
         self._fitted = False
+        self._label_maps: dict[int, Tensor | None] = {}  # For plain loaders, by their index.
         # The step averages gradients itself, and keeps state equal by construction. So DDP is
         # told to ignore everything except this parameter, without which it would not start.
         self.anchor = nn.Parameter(torch.zeros(()))
@@ -105,11 +107,11 @@ class StepModule(LightningModule):
         self.adapter.arrivals += len(batch.ids)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Prediction:
-        self.last_step = self.adapter.infer(self._as_batch(batch))
+        self.last_step = self.adapter.infer(self._as_batch(batch, dataloader_idx))
         return self.last_step.prediction
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.predict_step(batch, batch_idx)
+        self.predict_step(batch, batch_idx, dataloader_idx)
 
     def frozen_pass(self, loader: ImageLoader) -> Iterator[Step]:
         """Predict all of a loader's images, in the order of their ids, and change nothing."""
@@ -152,17 +154,21 @@ class StepModule(LightningModule):
         optimizer.zero_grad()
         return finite
 
-    def _as_batch(self, batch: Any) -> Batch:
+    def _as_batch(self, batch: Any, dataloader_idx: int = 0) -> Batch:
         """Take what a plain loader gives: images, (images, labels), or a mapping of both."""
         if isinstance(batch, Batch):
             return batch
         if isinstance(batch, Mapping):
             batch = batch.get("images", batch.get("image")), batch.get("labels", batch.get("label"))
         images, labels, *_ = (*batch, None) if isinstance(batch, list | tuple) else (batch, None)
-        return self.adapter.as_batch(images, labels if isinstance(labels, Tensor) else None)
+        if not isinstance(labels, Tensor):
+            labels = None
+        elif (by_name := self._label_maps.get(dataloader_idx)) is not None:
+            labels = by_name.to(labels.device)[labels]
+        return self.adapter.as_batch(images, labels)
 
     def _bind(self, loaders: Any) -> None:
-        for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+        for index, loader in enumerate(loaders if isinstance(loaders, list | tuple) else [loaders]):
             if isinstance(loader, ImageLoader):
                 loader.bind(self.model, self.adapter.ranks, self.device)
             elif self.trainer.world_size > 1:
@@ -170,3 +176,5 @@ class StepModule(LightningModule):
                     "Several ranks cannot share a plain DataLoader's batches exactly. "
                     "Use sfda.data.ImageLoader or sfda.modules.ImageDataModule."
                 )
+            else:
+                self._label_maps[index] = label_map(loader, self.model.class_names)

@@ -51,7 +51,8 @@ def foldable_pairs(model: SourceModel) -> list[Pair]:
     # Exact types: a subclass may pad its input or standardise its weights.
     layers = [layer for layer in model.modules() if type(layer) in (nn.Conv2d, BatchNorm)]
     hooks = [layer.register_forward_hook(note) for layer in layers]
-    size = model.preprocessing.side
+    size = model.preprocessing.side - model.preprocessing.margin
+    image = torch.zeros(1, 3, size, size, device=model.device)
     with torch.enable_grad():
         logits = model(image.requires_grad_()).logits
     for hook in hooks:

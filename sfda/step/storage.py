@@ -12,7 +12,13 @@ import sfda.predictors
 from sfda.component import Component, Memory
 from sfda.errors import InputError
 from sfda.models import SourceModel
-from sfda.models.folder import load_strictly, read_config, read_weights, write_folder
+from sfda.models.folder import (
+    load_strictly,
+    read_config,
+    read_weights,
+    reading_config,
+    write_folder,
+)
 from sfda.predictors import Predictor
 
 
@@ -29,12 +35,15 @@ def stored_options(folder: Path, predictor: Predictor | None = None) -> dict[str
 
     None if the folder holds no predictor, or one of another class than the given ``predictor``.
     """
-    stored = dict(read_config(folder).get("components", {}))
-    description = stored.pop("predictor", None)
-    if description is None or (predictor and describe(predictor)["class"] != description["class"]):
-        return None
-    memories = {name.removeprefix("memories."): rebuild(stored[name]) for name in stored}
-    return {"predictor": predictor or rebuild(description), "memories": memories}
+    with reading_config(folder):
+        stored = dict(read_config(folder).get("components", {}))
+        description = stored.pop("predictor", None)
+        if description is None or (
+            predictor and describe(predictor)["class"] != description["class"]
+        ):
+            return None
+        memories = {name.removeprefix("memories."): rebuild(stored[name]) for name in stored}
+        return {"predictor": predictor or rebuild(description), "memories": memories}
 
 
 def load_state(folder: Path, predictor: Predictor, memories: Mapping[str, Memory]) -> None:
@@ -54,7 +63,8 @@ def describe(component: Component) -> dict[str, Any]:
 
 def rebuild(description: Mapping[str, Any]) -> Any:
     # Only our own classes: a folder from someone else must not decide what is imported.
-    if (kind := _ours(description["class"])) is None:
+    kind = _ours(description["class"])
+    if not (isinstance(kind, type) and issubclass(kind, Component)):
         raise InputError(
             f"The model was saved with {description['class']}, which a folder cannot import. "
             "Pass it as the `predictor` option."

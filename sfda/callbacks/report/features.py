@@ -48,6 +48,7 @@ class FeatureSample:
         """Make a frozen pass over the sample, ahead of the first update."""
         images = loader.images.subset(self.ids.tolist())
         sample = ImageLoader(images, loader.batch_size, shuffle=False, cache=loader.cache)
+        sample.warns = False
         for step in module.frozen_pass(sample):
             self._put("before", step.outputs.ids, step.outputs.features)
 

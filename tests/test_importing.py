@@ -1,0 +1,194 @@
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision.models as tv
+from helpers import SOURCE_CLASSES, load_images, predictions, run, write_images
+from PIL import Image
+from safetensors.torch import save_file
+from test_wrapping import HALVES, IMAGENET, NAMES, logits_of, pooled, trained
+
+from sfda import InputError, SourceModel
+from sfda.cli import import_model as import_command
+from sfda.models import import_model
+from sfda.models.class_orders import class_order
+
+
+class Planted:
+    """Unpickled the usual way, it writes a file."""
+
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def prefixed(prefix, weights):
+    return {prefix + key: tensor for key, tensor in weights.items()}
+
+
+@pytest.fixture(scope="module")
+def network():
+    return trained(timm.create_model("test_resnet", num_classes=3))
+
+
+FILES = {
+    "plain.pt": torch.save,
+    "old.pt": lambda w, file: torch.save(w, file, _use_new_zipfile_serialization=False),
+    "model.safetensors": save_file,
+    "parallel.pth": lambda w, file: torch.save({"model": prefixed("module.", w), "step": 3}, file),
+    "lightning.ckpt": lambda w, file: torch.save(
+        {
+            "state_dict": prefixed("net._orig_mod.", w) | {"criterion.weight": torch.ones(3)},
+            "hyper_parameters": {"args": argparse.Namespace(root=Path("a")), "x": Planted()},
+            "best": np.float64(0.5),
+        },
+        file,
+    ),
+}
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_weights_in_any_file_give_the_networks_logits(network, file):
+    FILES[file](network.state_dict(), file)
+    model, images = (
+        import_model(file, "test_resnet", NAMES, image_size=32),
+        torch.rand(2, 3, 32, 32),
+    )
+    expected = logits_of(network, images, *HALVES)
+    torch.testing.assert_close(model(images).logits, expected, atol=1e-4, rtol=1e-4)
+    assert not Path("ran").exists()
+
+
+def test_one_of_several_networks_must_be_chosen():
+    student, teacher, images = pooled(), pooled(), torch.rand(2, 3, 8, 8)
+    both = prefixed("student.", student.state_dict()) | prefixed("teacher.", teacher.state_dict())
+    torch.save({"state_dict": both}, "two.ckpt")
+    with pytest.raises(InputError, match=r"student, teacher. Choose one, as in two.ckpt#teacher"):
+        import_model("two.ckpt", student, NAMES)
+    model = import_model("two.ckpt#teacher", student, NAMES)
+    torch.testing.assert_close(model(images).logits, logits_of(teacher, images))
+    assert not torch.equal(student[0].weight, teacher[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("w.pt", {"network": None}, "Also give their network"),
+        ("w.pt", {"class_names": None}, "Also give their network"),
+        ("w.pt", {"class_names": ["a", "b"]}, r"another shape: fc.weight \[3, 96\] for \[2, 96\]"),
+        ("w.pt", {"network": "test_vit"}, "missing: cls_token"),
+        ("w.pt", {"network": "resnet19"}, "Unknown network 'resnet19'"),
+        ("w.pt", {"network": "no_file.Net"}, "Cannot make the network"),
+        ("whole.pt", {}, "state_dict"),
+        ("short.pt", {}, "damaged"),
+        ("runs/typo", {}, "does not exist"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(network, source, options, message):
+    torch.save(network.state_dict(), "w.pt")
+    torch.save(pooled(), "whole.pt")
+    Path("short.pt").write_bytes(Path("w.pt").read_bytes()[:5000])
+    with pytest.raises(InputError, match=message):
+        import_model(source, **{"network": "test_resnet", "class_names": NAMES} | options)
+
+
+@pytest.fixture(scope="module")
+def research():
+    """The three state dicts of the research code, images, and their logits by its equations."""
+    resnet, images = trained(tv.resnet18()).eval(), torch.rand(2, 3, 32, 32)
+    resnet.fc = torch.nn.Identity()
+    shapes = {"bottleneck.weight": (8, 512), "bottleneck.bias": (8,)}
+    shapes |= {f"bn.{name}": (8,) for name in ("weight", "bias", "running_mean", "running_var")}
+    neck = {key: torch.rand(shape) + 0.1 for key, shape in shapes.items()}
+    neck["bottleneck.weight"] = torch.randn(8, 512) / 20
+    g, v, bias = torch.rand(20, 1), torch.randn(20, 8), torch.randn(20)
+    hidden = F.linear(logits_of(resnet, images, *IMAGENET), *list(neck.values())[:2])
+    standard = (hidden - neck["bn.running_mean"]) / (neck["bn.running_var"] + 1e-5).sqrt()
+    features = standard * neck["bn.weight"] + neck["bn.bias"]
+    logits = features @ (g * v / v.norm(dim=1, keepdim=True)).T + bias
+    head = {"fc.weight_g": g, "fc.weight_v": v, "fc.bias": bias}
+    return (resnet.state_dict(), neck, head), images, logits
+
+
+@pytest.mark.parametrize("layout", ["shot", "glc", "comet"])
+def test_research_checkpoint_gives_the_logits_of_its_equations(research, layout):
+    parts, images, logits = research
+    prototypes = torch.randn(20, 8) if layout == "comet" else None
+    if layout == "shot":
+        Path(layout).mkdir()
+        for letter, part in zip("FBC", parts, strict=True):
+            torch.save(part, f"shot/source_{letter}.pt")
+    elif layout == "glc":
+        starts = ("backbone_layer.", "feat_embed_layer.", "class_layer.")
+        state = {s + k: v for s, part in zip(starts, parts, strict=True) for k, v in part.items()}
+        torch.save({"epoch": 49, "model_state_dict": state}, layout)
+    else:
+        keys = [f"{name}_state_dict" for name in ("backbone", "feature_extractor", "classifier")]
+        torch.save(dict(zip(keys, parts, strict=True), class_prototypes=prototypes), layout)
+    with pytest.raises(InputError, match="does not name its 20 classes"):
+        import_model(layout)
+    import_command.main("import", [layout, "model", "--class_names=office31", "--image_size=32"])
+    model = SourceModel.load("model")
+    torch.testing.assert_close(model(images).logits, logits, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(model.prototypes, prototypes)
+    assert model.class_names[1::9] == ["bike", "bike_helmet", "paper_notebook"]
+    with pytest.raises(InputError, match="--overwrite"):
+        import_command.main("import", [layout, "model"])
+
+
+def test_standard_orders_differ_as_the_code_bases_do():
+    def moved(name):
+        order = class_order(name)
+        return len(order), sum(a != b for a, b in zip(order, sorted(set(order)), strict=True))
+
+    assert moved("office31") == (31, 21)
+    assert moved("office_home_shot") == (65, 6)
+    assert moved("domainnet126") == (126, 117)
+    for name, count in {"office31_sorted": 31, "office_home": 65, "domainnet": 345}.items():
+        assert moved(name) == (count, 0)
+    assert [moved(name) for name in ("visda", "cifar100")] == [(12, 0), (100, 0)]
+    assert len(set(class_order("imagenet_words"))) == len(class_order("imagenet")) == 1000
+
+
+def test_hub_model_brings_its_class_names(network, monkeypatch):
+    def fetch(name, pretrained):
+        assert (name, pretrained) == ("hf-hub:someone/insects", True)
+        monkeypatch.undo()
+        network.pretrained_cfg["label_names"] = {"2": "cat", "0": "ant", "1": "bee"}
+        return network
+
+    monkeypatch.setattr(timm, "create_model", fetch)
+    model = import_model("hf-hub:someone/insects", image_size=32)
+    assert (model.class_names, model.architecture.backbone) == (NAMES, "test_resnet")
+
+
+def test_own_network_goes_from_weights_to_an_adapted_model_in_one_command(target_images):
+    Path("classes.txt").write_text("\r\n".join(SOURCE_CLASSES))
+    torch.save(four_classes().state_dict(), "w.pt")
+    own = {"model.network": "test_importing.four_classes", "model.threshold": 1}
+    weights = {"model.source": "w.pt", "model.class_names": "classes.txt"}
+    weights |= {"model.mean": [0.4, 0.5, 0.6], "model.std": 0.2}
+    run("predict", target_images, "source", **own, **weights)
+    logits = logits_of(four_classes(), load_images(target_images)[0] / 255, [0.4, 0.5, 0.6], 0.2)
+    confidences = [float(row["confidence"]) for row in predictions("source")]
+    assert confidences == pytest.approx(logits.softmax(dim=1).amax(dim=1).tolist(), abs=1e-5)
+
+    fitted = run("fit", target_images, "adapted", "tent", **own, **weights)
+    assert fitted["updates"] == {"made": 4}
+    stored = json.loads(Path("adapted/model/config.json").read_text())
+    assert stored["preprocessing"]["mean"] == [0.4, 0.5, 0.6]
+
+    mixed, again = write_images(Path("mixed"), ["ant"], 2, False), {"model.source": "adapted/model"}
+    Image.new("RGB", (20, 30)).save(mixed / "ant/other.png")
+    with pytest.raises(InputError, match=r"other\.png differs in size.*--model\.image_size"):
+        run("predict", mixed, "mixed_run", **own, **again)
+    assert run("test", mixed, "sized", **own, **again, **{"model.image_size": 16})["n_samples"] == 3
+
+
+def four_classes():
+    torch.manual_seed(0)
+    return pooled(torch.nn.Linear(6, 4))

@@ -1,0 +1,280 @@
+import json
+import sys
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision.models as tv
+from helpers import same_state
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from sfda import Adapter, InputError, SourceModel
+from sfda.losses import CrossEntropyLoss
+from sfda.models import Preprocessing
+
+NAMES = ["ant", "bee", "cat"]
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+HALVES = ((0.5,) * 3, (0.5,) * 3)
+SMALL = {"num_classes": 3}
+VIT = {"num_layers": 1, "num_heads": 2, "hidden_dim": 16, "mlp_dim": 16}
+
+# How to make the network, its normalisation, and the name that a folder rebuilds it from.
+LIBRARY_NETWORKS = {
+    "timm resnet": (lambda: timm.create_model("test_resnet", **SMALL), HALVES, "test_resnet"),
+    "timm mobilenet": (
+        lambda: timm.create_model("mobilenetv3_small_050", **SMALL),
+        IMAGENET,
+        "mobilenetv3_small_050",
+    ),
+    "timm convnext": (lambda: timm.create_model("test_convnext", **SMALL), HALVES, "test_convnext"),
+    "timm vit": (lambda: timm.create_model("test_vit", img_size=32, **SMALL), HALVES, "test_vit"),
+    "timm, other stride": (
+        lambda: timm.create_model("test_resnet", output_stride=16, **SMALL),
+        HALVES,
+        "custom",
+    ),
+    "torchvision resnet": (lambda: tv.resnet18(**SMALL), IMAGENET, "torchvision:resnet18"),
+    "torchvision mobilenet": (
+        lambda: tv.mobilenet_v3_small(**SMALL),
+        IMAGENET,
+        "torchvision:mobilenet_v3_small",
+    ),
+    "torchvision convnext": (
+        lambda: tv.ConvNeXt([tv.convnext.CNBlockConfig(8, None, 2)], layer_scale=1, **SMALL),
+        IMAGENET,
+        "custom",
+    ),
+    "torchvision vit": (lambda: tv.VisionTransformer(32, 16, **VIT, **SMALL), IMAGENET, "custom"),
+}
+
+
+class Digits(nn.Module):
+    """Grey images, a view that needs the standard layout, and a softmax behind the head."""
+
+    def __init__(self):
+        super().__init__()
+        self.out, self.conv = nn.Linear(4 * 14 * 14, 3), nn.Conv2d(1, 4, 3)
+
+    def forward(self, x):
+        return F.log_softmax(self.out(self.conv(x).relu().view(-1, 4 * 14 * 14)), dim=1)
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.other = pooled()[:-1], nn.Linear(6, 3), nn.Linear(6, 5)
+
+    def forward(self, x):
+        features = self.body(x)
+        return {"features": features, "logits": self.head(features)}
+
+
+def pooled(head=None):
+    layers = [nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(), head or nn.Linear(6, 3))
+
+
+def trained(network, size=32, channels=3):
+    """Weights and statistics that differ from a fresh network's, and that no layer zeroes."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for weight in network.parameters():
+            weight += 0.05 * torch.randn_like(weight)
+        for layer in network.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = 1
+        network.train()(torch.randn(8, channels, size, size))
+    return network
+
+
+def logits_of(network, images, mean=0.0, std=1.0):
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
+    was_training = network.training
+    with torch.no_grad():
+        logits = network.eval()((images - mean) / std)
+    network.train(was_training)
+    return logits
+
+
+def adapt(model, images):
+    Adapter(model, loss=CrossEntropyLoss(), norm="batch", lr=0.01).step(images)
+
+
+@pytest.mark.parametrize("kind", LIBRARY_NETWORKS)
+def test_library_network_keeps_its_logits_adapts_and_loads_again(kind):
+    make, normalisation, backbone = LIBRARY_NETWORKS[kind]
+    network, images = trained(make()), torch.rand(4, 3, 32, 32)
+    before, text, random = deepcopy(network.state_dict()), str(network), torch.get_rng_state()
+    model = SourceModel.wrap(network, class_names=NAMES, image_size=32)
+    assert torch.equal(torch.get_rng_state(), random)
+    expected = logits_of(network, images, *normalisation)
+    assert expected.std(dim=0).min() > 1e-3
+    torch.testing.assert_close(model(images).logits, expected, atol=1e-3, rtol=1e-3)
+    assert model.architecture.backbone == backbone
+
+    adapt(model, images)
+    assert not torch.allclose(model(images).logits, expected, atol=1e-3)
+    assert same_state(network.state_dict(), before)
+    assert (str(network), network.training) == (text, True)
+
+    model.save("model")
+    loaded = SourceModel.load("model", make() if backbone == "custom" else None)
+    assert torch.equal(loaded(images).logits, model(images).logits)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (
+            lambda: timm.create_model("mobilenetv3_small_050", **SMALL),
+            Preprocessing(224, *IMAGENET, 32, True, "bicubic"),
+        ),
+        (
+            lambda: timm.create_model("test_vit", img_size=32, **SMALL),
+            Preprocessing(32, *HALVES, 1, True, "bicubic"),
+        ),
+        (lambda: tv.shufflenet_v2_x0_5(**SMALL), Preprocessing(224, *IMAGENET, 32, True)),
+        (pooled, Preprocessing(None, flips=False)),
+        (
+            lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 20 * 20, 3)),
+            Preprocessing(20, flips=False),
+        ),
+        # This one takes 31 and 32 pixels, and nothing says which it was trained on.
+        (
+            lambda: nn.Sequential(nn.Conv2d(3, 1, 1, stride=2), nn.Flatten(), nn.Linear(256, 3)),
+            Preprocessing(None, flips=False),
+        ),
+    ],
+)
+def test_preprocessing_is_the_networks_own_or_none(make, expected):
+    assert SourceModel.wrap(make(), class_names=NAMES).preprocessing == expected
+
+
+def test_plain_network_gets_images_as_they_come_or_as_the_user_says(caplog):
+    network, images = trained(pooled()), torch.rand(4, 3, 19, 45)
+    model = SourceModel.wrap(network, NAMES)
+    assert "unresized images in [0, 1]" in caplog.text
+    torch.testing.assert_close(model(images).logits, logits_of(network, images))
+    assert Adapter.from_preset("comet", model, crop="random").step(images).labels.shape == (4,)
+
+    told = SourceModel.wrap(network, NAMES, image_size=19, mean=[0.1, 0.2, 0.3], std=0.5)
+    square = images[..., :19]
+    torch.testing.assert_close(
+        told(square).logits, logits_of(network, square, [0.1, 0.2, 0.3], 0.5)
+    )
+
+
+def test_grey_network_with_a_softmax_gives_its_logits():
+    network, images = Digits(), torch.rand(4, 1, 16, 16)
+    model = SourceModel.wrap(network, NAMES, mean=0.1, std=0.3)
+    assert (model.preprocessing.image_size, model.preprocessing.channels) == (16, 1)
+    log_probs = model(images.expand(-1, 3, -1, -1)).logits.log_softmax(dim=1)
+    torch.testing.assert_close(log_probs, logits_of(network, images, 0.1, 0.3), atol=1e-3, rtol=0)
+    adapt(model, images)
+    assert not torch.equal(model.backbone.network.conv.weight, network.conv.weight)
+
+
+def test_head_is_found_by_what_the_network_returns():
+    network, images = Pair().eval(), torch.rand(4, 3, 16, 16)
+    outputs = SourceModel.wrap(nn.DataParallel(network), NAMES)(images)
+    torch.testing.assert_close(outputs.logits, network(images)["logits"])
+    torch.testing.assert_close(outputs.features, network(images)["features"])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*")
+@pytest.mark.parametrize("form", [weight_norm, nn.utils.weight_norm])
+def test_weight_normalised_head_copies_adapts_and_loads(form):
+    network, images = trained(pooled(form(nn.Linear(6, 3)))), torch.rand(4, 3, 16, 16)
+    network.eval()(images)  # In the old form, this leaves a tensor that cannot be copied.
+    model = deepcopy(SourceModel.wrap(network, NAMES))
+    torch.testing.assert_close(model(images).logits, logits_of(network, images))
+    adapter = Adapter.from_preset("comet", model, lr=0.1, threshold=0.99)
+    adapter.step(images)
+    adapter.save("model")
+    with pytest.raises(InputError, match="Pass it in"):
+        Adapter.load("model")
+    loaded = Adapter.load("model", network=pooled(form(nn.Linear(6, 3))))
+    torch.testing.assert_close(loaded.predict(images), adapter.predict(images), atol=0, rtol=0)
+
+
+class Scaled(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return F.dropout(x)
+
+
+@pytest.mark.parametrize(
+    ("network", "names", "options", "message"),
+    [
+        (pooled(), ["a", "b"], {}, "3 outputs, but 2 classes"),
+        (pooled(), ["a", "b", "a"], {}, "repeat: a"),
+        (pooled(), ["a", "b", "Unknown"], {}, "No source class may be called 'Unknown'"),
+        (pooled(), "abc", {}, "No class order 'abc'"),
+        (pooled(), NAMES, {"mean": 0.5}, "mean and std together"),
+        (pooled(), NAMES, {"mean": [1, 2], "std": 1}, "one for each channel"),
+        (pooled(), NAMES, {"size": 8}, "No option size"),
+        (pooled()[:-1], NAMES, {}, "no linear head"),
+        (Scaled(*pooled()), NAMES, {}, "no linear head"),
+        (nn.Sequential(Noisy(), *pooled()), NAMES, {}, "other logits once wrapped"),
+        (Digits(), NAMES, {"image_size": 20}, "does not run on 20×20"),
+        (pooled().state_dict(), NAMES, {}, "Expected a torch.nn.Module"),
+    ],
+)
+def test_what_cannot_be_wrapped_exactly_is_refused(network, names, options, message):
+    with pytest.raises(InputError, match=message):
+        SourceModel.wrap(network, names, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"architecture": {"backbone": "hf-hub:timm/resnet18.a1_in1k"}},
+        {"architecture": {"backbone": "local-dir:model"}},
+        {"architecture": {"backbone": "resnet18.a1_in1k:x"}},
+        {"architecture": {"backbone": "torchvision:fcn_resnet50"}},  # Fetches its backbone.
+        {"architecture": {"backbone": "planted.Net"}},
+        {"architecture": {"backbone": "small_cnn", "pretrained": True}},
+        {"architecture": {"backbone": "small_cnn", "bottleneck": 10**9}},
+        {"architecture": {"backbone": 5}},
+        {"class_names": None},
+        {"preprocessing": {"image_size": "large"}},
+        {"preprocessing": []},
+        {"components": {"predictor": {"class": "planted.Net", "arguments": {}}}},
+        {"components": {"predictor": {"class": "Predictor", "arguments": {}}}},
+        {"components": {"predictor": {"class": "EntropyPredictor"}}},
+        {"components": 3},
+        {"format": 99},
+    ],
+)
+def test_edited_config_is_refused_before_anything_is_built(model, change, monkeypatch, tmp_path):
+    Path("planted.py").write_text("class Net: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    for library, name in [(timm, "create_model"), (tv, "get_model")]:
+        monkeypatch.setattr(library, name, lambda *args, **_: pytest.fail(f"Built {args}"))
+    Adapter(model).save("model")
+    config = Path("model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(InputError):
+        Adapter.load("model")
+    assert "planted" not in sys.modules
+
+
+def test_another_librarys_model_is_not_overwritten(model):
+    Path("config.json").write_text('{"architecture": "resnet18"}')
+    with pytest.raises(InputError, match="not sfda's"):
+        model.save(".")
+    assert "resnet18" in Path("config.json").read_text()
+
+
+def test_thin_strip_is_cut_before_it_is_scaled():
+    strip = torch.zeros(1, 3, 2, 2_000_000, dtype=torch.uint8)
+    strip[..., 999_990:1_000_010] = 200
+    assert Preprocessing(224, keep_aspect=True).resize(strip).unique().tolist() == [200]
