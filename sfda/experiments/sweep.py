@@ -11,17 +11,16 @@ from typing import Any
 
 from sfda import presets
 from sfda.errors import InputError
-from sfda.experiments.sweep_file import Cell, matching, read_cells, shard
+from sfda.experiments.results import headline
+from sfda.experiments.sweep_file import Cell, check_not_reserved, found_in, read_cells, shard
 from sfda.run_folder import binding_settings
-
-OWN_FLAGS = ("--run_dir", "--seed_everything", "--model.source", "--data.path")
 
 
 def main(command: str, args: list[str]) -> None:
     options, flags = _parse(args)
     path = find_sweep(options.sweep)
     everything = read_cells(path, options.data_root.resolve())
-    if not (chosen := matching(everything, options.only)):
+    if not (chosen := [cell for cell in everything if found_in(cell.name, options.only)]):
         raise InputError(f"No cell matches --only. The names look like {everything[0].name}.")
     cells = shard(chosen, *_read_shard(options.shard))
     if options.list:
@@ -68,9 +67,8 @@ def _describe(outcome: dict[str, Any] | Exception) -> str:
     if isinstance(outcome, Exception):
         kind = "" if isinstance(outcome, InputError) else f"{type(outcome).__name__}:"
         return " ".join(["FAILED.", *f"{kind} {outcome}".split()])
-    scores = outcome["metrics"]
-    names = [name for name in ("h_score", "accuracy") if name in scores]
-    return f"{names[0]} {100 * scores[names[0]]:.1f}" if names else "no labels to score"
+    name = headline(scores := outcome["metrics"])
+    return f"{name} {100 * scores[name]:.1f}" if scores else "no labels to score"
 
 
 def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
@@ -93,8 +91,7 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
             flags[-1] += f"={word}"
         else:
             raise InputError(f"Unexpected {word!r}. The form is: sfda sweep FILE [--flag value].")
-    if taken := [flag for flag in flags if flag.partition("=")[0] in OWN_FLAGS]:
-        raise InputError(f"The sweep sets {taken[0]} for each cell. Use --out, or the sweep file.")
+    check_not_reserved(flag.partition("=")[0].removeprefix("--") for flag in flags)
     return options, flags
 
 

@@ -4,7 +4,7 @@ import hashlib
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -18,6 +18,12 @@ from sfda.errors import InputError, some
 from sfda.files import check_format
 
 FORMAT = 1
+RESERVED = {
+    "run_dir": "--out",
+    "seed_everything": "the file's seeds",
+    "model.source": "a pair's model",
+    "data.path": "a pair's source and target",
+}
 MOST_CELLS = 1_000_000
 SWEEP_KEYS = ("format", "tasks", "variants", "grid", "seeds", "source_seed", "settings", "source",
               "only")  # fmt: skip
@@ -94,7 +100,7 @@ def read_cells(path: Path, data_root: Path) -> list[Cell]:
             flags = (*task.target, *common, *_flags(settings), *_flags(point))
             source_seed = seed if fixed_seed is None else fixed_seed
             own.append(Cell(task, variant, point, seed, source_seed, flags))
-        cells += matching(own, patterns)
+        cells += [cell for cell in own if found_in(cell.name, patterns)]
     if not cells:
         raise InputError(f"{path} has no cells: it needs a task, a variant and a seed.")
     if twice := [name for name, n in Counter(c.name.casefold() for c in cells).items() if n > 1]:
@@ -102,10 +108,10 @@ def read_cells(path: Path, data_root: Path) -> list[Cell]:
     return sorted(cells, key=lambda cell: tasks.index(cell.task))
 
 
-def matching(cells: list[Cell], patterns: Sequence[str]) -> list[Cell]:
-    """The cells in whose name every regular expression is found."""
+def found_in(name: str, patterns: Sequence[str]) -> bool:
+    """Whether the name contains every one of these regular expressions."""
     try:
-        return [cell for cell in cells if all(re.search(p, cell.name) for p in map(str, patterns))]
+        return all(re.search(str(pattern), name) for pattern in patterns)
     except re.error as error:
         raise InputError(f"{error.pattern!r} is not a regular expression: {error}.") from error
 
@@ -155,10 +161,17 @@ def _tasks(
             yield SweepTask(pair, shift, tuple(training), tuple(target))
 
 
+def check_not_reserved(keys: Iterable[str]) -> None:
+    for key in keys:
+        if key in RESERVED:
+            raise InputError(f"The sweep sets {key} for each cell. Use {RESERVED[key]}.")
+
+
 def _flags(settings: Any) -> list[str]:
+    check_not_reserved(_mapping(settings, "Settings"))
     return [
         f"--{key}={_text(value)}"
-        for key, given in _mapping(settings, "Settings").items()
+        for key, given in settings.items()
         for value in (_listed(given) if key == "config" else [given])
     ]
 

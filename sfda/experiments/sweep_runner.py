@@ -5,7 +5,6 @@ import hashlib
 import json
 import traceback
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from sfda import presets
 from sfda.cli.run import Run
 from sfda.data import ImageCache
 from sfda.errors import InputError
+from sfda.experiments.results import method_settings
 from sfda.experiments.sweep_file import Cell, SweepTask
 from sfda.files import write_text
 from sfda.run_folder import RunFolder, binding_settings
@@ -136,6 +136,7 @@ class Runner:
         flags += [f"--seed_everything={cell.seed}", f"--run_dir={folder.path}"]
         with _lock(folder, wait):
             results = _execute(flags, self.images)
+            settings = binding_settings(folder.config.read_text("utf-8"))
             results["cell"] = {
                 "sweep": self.name,
                 "place": place,
@@ -144,6 +145,7 @@ class Runner:
                 "variant": cell.variant,
                 "grid": cell.point,
                 "seed": cell.seed,
+                "settings": _digest(method_settings(settings)),
                 "digest": self._digest(cell),
             }
             folder.finish(results)
@@ -152,7 +154,7 @@ class Runner:
     def _digest(self, cell: Cell) -> str:
         flags = [*cell.task.training, *self.sources.flags, *cell.flags, *self.flags]
         named = [flag.partition("=")[2] for flag in flags if flag.startswith("--config=")]
-        configs = [_content(name) for name in (presets.DEFAULT, *named)]
+        configs = [presets.find_config(name).read_bytes() for name in (presets.DEFAULT, *named)]
         return _digest([f for f in flags if f != "--overwrite"], configs, cell.source_seed)
 
 
@@ -168,11 +170,6 @@ def _lock(folder: RunFolder, wait: bool) -> FileLock:
     """The system lets go of it when its process dies, so a crash leaves nothing to clear up."""
     folder.path.mkdir(parents=True, exist_ok=True)
     return FileLock(folder.path / ".lock", blocking=wait)
-
-
-@cache
-def _content(config: str) -> dict[str, Any]:
-    return presets.read_config(presets.find_config(config))
 
 
 def _digest(*parts: object) -> str:

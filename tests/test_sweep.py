@@ -1,0 +1,250 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+from filelock import FileLock
+from helpers import predictions, run
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from sfda import presets
+from sfda.cli.run import Run
+from sfda.errors import InputError
+from sfda.experiments import sweep, sweep_runner
+from sfda.experiments.sweep_file import read_cells, shard
+
+SHIPPED = sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))
+ONE_TASK = "tasks: [{pairs: {p: {source: a, target: b}}}]\n"
+
+
+def cells_of(text):
+    Path("grid.yaml").write_text(text)
+    return read_cells(Path("grid.yaml"), Path("/data"))
+
+
+def write_sweep(source, target, name="tiny", **changes):
+    group = {
+        "pairs": {"toy": {"source" if source.name != "model" else "model": str(source)}},
+        "source": {"model.backbone": "small_cnn", "model.image_size": 8, "trainer.max_epochs": 1},
+        "shifts": changes.pop("shifts", {"all": {}}),
+    }
+    group["pairs"]["toy"]["target"] = str(target)
+    content = {"tasks": [group], "variants": {"plain": {"config": "source_only"}}} | changes
+    Path(f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    return f"{name}.yaml"
+
+
+def run_sweep(*args):
+    sweep.main("sweep", [*args, "--trainer.accelerator", "cpu"])
+
+
+def stamps(folder="runs"):
+    return {
+        str(file.parent): file.stat().st_mtime_ns for file in Path(folder).rglob("results.json")
+    }
+
+
+def test_cells_are_the_product_and_later_settings_win():
+    cells = cells_of("""
+        tasks:
+          - pairs: {p: {source: a, target: b, holdout: c}}
+            shifts: {open: {config: data/visda_oda}, few: {data.classes: [007, no, "a, b"]}}
+            source: {model.lr: 1}
+            settings: {model.lr: 2}
+        seeds: [3, 4]
+        source_seed: 9
+        settings: {model.lr: 3}
+        grid: {model.norm: [frozen, batch]}
+        variants:
+          first: &first {config: [comet, mine.yaml], model.lr: 4}
+          second row: {<<: *first, grid: {model.lr: [1e-3, 1e-4]}, only: few}
+    """)
+    assert Counter(cell.variant for cell in cells) == {"first": 8, "second row": 8}
+    last = cells[-1]
+    assert (last.name, last.source_seed) == ("p_few/second_row/norm=batch/lr=1e-4/seed4", 9)
+    classes = "--data.classes=[007, no, 'a, b']"
+    assert last.task.training == ("--config=source", "--data.path=/data/a", classes, "--model.lr=1")
+    assert [f for f in last.flags if "lr" in f] == [f"--model.lr={x}" for x in (2, 3, 4, "1e-4")]
+    expected = {classes, "--data.path=/data/b", "--data.holdout_path=/data/c", "--config=mine.yaml"}
+    assert expected < set(last.flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must be a mapping"),
+        ("a: [", "not valid YAML"),
+        ("seeds: [0]", "has no cells"),
+        ("tasks: grid.yaml", "include themselves"),
+        ("tasks: [{pairs: {p: {target: b}}}]", "a source or a model"),
+        (ONE_TASK + "seed: 1", "no key seed"),
+        (ONE_TASK + "seeds: [-1]", "whole numbers"),
+        (ONE_TASK + "seeds: [1, 1]", "twice"),
+        (ONE_TASK + "variants: {a b: {}, a/b: {}}", "twice"),
+        (ONE_TASK + "variants: {a: {seed_everything: 1}}", "sets seed_everything"),
+        (ONE_TASK + "format: 2", "Upgrade"),
+        (ONE_TASK + "only: (", "regular expression"),
+        (ONE_TASK + f"grid: { ({key: list(range(10)) for key in 'abcdefghij'}) }", "more than"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_the_reason(text, message):
+    with pytest.raises(InputError, match=message):
+        cells_of(text)
+
+
+@given(st.text(st.sampled_from("a./\\ :\n\0é𝔸")))
+@example("𝔸" * 300)
+def test_any_name_stays_one_folder_inside_the_sweep(name):
+    (cell,) = cells_of(ONE_TASK + yaml.safe_dump({"variants": {f"{name}.": {}}}))
+    assert len(Path(cell.name).parts) == 3
+    assert all(part != ".." and len(part.encode()) < 256 for part in Path(cell.name).parts)
+
+
+@given(st.integers(0, 200), st.integers(1, 40))
+def test_shards_partition_the_cells_evenly(size, count):
+    parts = [shard(range(size), index, count) for index in range(count)]
+    assert sorted(cell for part in parts for cell in part) == list(range(size))
+    assert max(map(len, parts)) - min(map(len, parts)) <= 1
+
+
+def test_no_shard_falls_in_step_with_the_variants():
+    cells = read_cells(sweep.find_sweep("small_suite"), Path())
+    assert len({cell.task for cell in cells}) == 18
+    for index in range(18):
+        assert len({cell.variant for cell in shard(cells, index, 18)}) >= 3
+
+
+def test_a_cell_equals_the_plain_command_and_sweeps_share_source_models(
+    source_images, target_images, capsys
+):
+    variants = {"fast": {"config": "comet", "model.lr": 0.01, "data.batch_size": 16}}
+    run_sweep(write_sweep(source_images, target_images, seeds=[1], variants=variants))
+    (model,), cell = Path("runs/sources").glob("*/seed1/model"), "runs/tiny/toy_all/fast/seed1"
+    options = {"model.source": model, "model.lr": 0.01, "seed_everything": 1}
+    run("fit", target_images, "plain", "comet", **options)
+    assert predictions(cell) == predictions("plain")
+    assert not {"model", "report.html"} & set(os.listdir(cell))
+
+    # The same source classes, spelt as a split, share the model. Fewer classes do not.
+    shifts = {"same": {"data.split": {"shared": 4}}, "fewer": {"data.classes": ["ant", "bee"]}}
+    options = {"shifts": shifts, "source_seed": 1}
+    run_sweep(write_sweep(source_images, target_images, "next", **options), "--save_model", "true")
+    assert capsys.readouterr().out.count("Training") == len(stamps("runs/sources")) == 2
+    assert Path("runs/next/toy_same/plain/seed0/model").is_dir()
+
+
+def test_a_failure_is_named_and_a_second_call_runs_only_what_is_missing(
+    source_folder, target_images, capsys
+):
+    variants = {"broken": {"model.lr": -1}, "plain": {"config": "source_only"}}
+    file = write_sweep(source_folder, target_images, variants=variants)
+    with pytest.raises(SystemExit, match="toy_all/broken/seed0"):
+        run_sweep(file)
+    assert "broken/seed0: FAILED. lr must lie in" in capsys.readouterr().out
+    run_sweep(file, "--list")
+    assert capsys.readouterr().out == "todo toy_all/broken/seed0\ndone toy_all/plain/seed0\n"
+
+    before, variants["broken"] = stamps(), {"config": "source_only"}
+    run_sweep(write_sweep(source_folder, target_images, variants=variants))
+    assert before.items() < stamps().items()
+    assert not list(Path("runs").rglob("error.txt"))
+
+
+def test_a_changed_config_neither_passes_for_finished_nor_loses_the_result(
+    source_folder, target_images, capsys
+):
+    def sweep_with(threshold, *args):
+        Path("mine.yaml").write_text(f"model: {{loss: {{}}, threshold: {threshold}}}")
+        run_sweep(
+            write_sweep(source_folder, target_images, variants={"a": {"config": "mine.yaml"}}),
+            *args,
+        )
+        return json.loads(Path("runs/tiny/toy_all/a/seed0/results.json").read_text())
+
+    assert sweep_with(1.0)["share_unknown"] == 0
+    before = stamps()
+    with pytest.raises(SystemExit):
+        sweep_with(0.0)
+    assert "model.threshold was 1.0, is 0.0" in capsys.readouterr().out
+    assert stamps() == before
+    assert sweep_with(0.0, "--overwrite")["share_unknown"] == 1
+
+
+def test_a_shard_trains_another_source_model_before_it_waits(source_images, target_images, capsys):
+    file = write_sweep(source_images, target_images, seeds=[0, 1])
+    run_sweep(file, "--only", "seed0")
+    (first,) = Path("runs/sources").glob("*/seed0")
+    # Put things as they are while another shard is in the middle of training the first model.
+    shutil.rmtree("runs/tiny")
+    (first / "results.json").rename("aside")
+    holding, wanted = threading.Event(), Path("runs/tiny/toy_all/plain/seed1/results.json")
+
+    def other_shard():
+        with FileLock(first / ".lock"):
+            holding.set()
+            next(None for _ in range(3000) if wanted.exists() or threading.Event().wait(0.02))
+            Path("aside").rename(first / "results.json")
+
+    other = threading.Thread(target=other_shard)
+    other.start()
+    holding.wait()
+    capsys.readouterr()
+    run_sweep(file)
+    other.join()
+    lines = capsys.readouterr().out.splitlines()[1:4]
+    assert [(line.startswith("Training"), "seed1" in line) for line in lines] == [
+        (True, True),
+        (False, True),
+        (False, False),
+    ]
+
+
+def test_a_source_model_that_fails_is_tried_once(source_images, target_images, monkeypatch):
+    calls = []
+    monkeypatch.setattr(sweep_runner, "_execute", lambda *args: calls.append(args) or 1 / 0)
+    with pytest.raises(SystemExit, match=r"(?s)seed0.*seed1"):
+        run_sweep(write_sweep(source_images, target_images, seeds=[0, 1], source_seed=0))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    "args", [["--shard", "4/4"], ["--only", "nothing"], ["--run_dir", "x"], ["stray"]]
+)
+def test_wrong_options_are_refused_before_anything_is_written(args):
+    with pytest.raises(InputError, match=args[0].strip("-")):
+        run_sweep("small_suite", *args)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_shipped_sweep_names_configs_that_exist(path):
+    flags = {flag for cell in read_cells(path, Path()) for flag in cell.task.training + cell.flags}
+    configs = [flag.partition("=")[2] for flag in flags if flag.startswith("--config=")]
+    assert all(presets.read_config(presets.find_config(name)) for name in configs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_every_variant_of_a_shipped_sweep_parses(path, source_folder, target_images):
+    places = [f"--data.path={target_images}", f"--model.source={source_folder}"]
+    places += ["--data.split=null", "--data.classes=null", "--data.holdout_path=null"]
+    for cell in {cell.variant: cell for cell in read_cells(path, Path())}.values():
+        assert Run("fit", [*cell.flags, *places]).model.folder == source_folder
+
+
+@pytest.mark.slow
+def test_shards_that_start_at_once_train_each_source_model_once(source_images, target_images):
+    grid = {"model.threshold": [0.2, 0.5, 0.8]}
+    file = write_sweep(source_images, target_images, seeds=[0, 1], grid=grid)
+    command = [sys.executable, "-m", "sfda", "sweep", file, "--trainer.accelerator=cpu", "--shard"]
+    shards = [subprocess.Popen([*command, f"{i}/3"], stdout=subprocess.PIPE) for i in range(3)]
+    output = b"".join(process.communicate()[0] for process in shards)
+    assert [process.returncode for process in shards] == [0, 0, 0]
+    assert (output.count(b"Training"), len(stamps("runs/tiny"))) == (2, 6)
