@@ -13,15 +13,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sfda.errors import InputError
 from sfda.ranks import Ranks
 
-NormMode = Literal["frozen", "batch", "running"]
-"""Normalise with the stored statistics, with the batch's, or with both blended."""
+NormMode = Literal["frozen", "batch", "running", "tapered"]
+"""Normalise with the stored statistics, with the batch's, with the stored ones after the batch has
+moved them, or with the stream's near the input and more and more the source's with depth."""
 
 Moments = tuple[Tensor, Tensor]
+Measured = dict["BatchNorm", Moments]
+Policy = Callable[["BatchNorm", Tensor], Tensor]
 
 # Stored statistics are the plain mean over the images seen, between these two counts. The first
 # keeps a few images from replacing them; the second gives torch's momentum of 0.1 at batch 64.
 FEWEST_IMAGES = 32
 MOST_IMAGES = 640
+# Tapered statistics are slower, so that a long run of one class does not become the norm.
+MOST_TAPERED_IMAGES = 8192
 
 
 class BatchNorm(nn.Module):
@@ -37,8 +42,9 @@ class BatchNorm(nn.Module):
         self.weight, self.bias, self.eps = layer.weight, layer.bias, layer.eps
         for name, buffer in layer.named_buffers(recurse=False):
             self.register_buffer(name, buffer)
+        self.spatial = not isinstance(layer, nn.BatchNorm1d)
         self.act: nn.Module | None = getattr(layer, "act", None)  # timm fuses its activation.
-        self.policy: Callable[[BatchNorm, Tensor], Tensor] | None = None
+        self.policy: Policy | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.policy is None:
@@ -72,19 +78,19 @@ class Normalization(nn.Module):
     finite. A batch of one has no statistics of its own, so it is normalised as in "running".
     """
 
+    most_images = MOST_IMAGES
+
     def __init__(self, mode: NormMode) -> None:
         super().__init__()
         self.mode = mode
         self.seen = 0
 
     @contextmanager
-    def applied(
-        self, network: nn.Module, own: int, total: int, ranks: Ranks
-    ) -> Iterator[dict[BatchNorm, Moments]]:
+    def applied(self, network: nn.Module, own: int, total: int, ranks: Ranks) -> Iterator[Measured]:
         """Cover a pass over ``own`` of the batch's ``total`` rows, and yield what it measures."""
-        measured: dict[BatchNorm, Moments] = {}
-        layers = [] if self.mode == "frozen" else batch_norms(network)
-        policy = partial(self._normalize, measured, own / total, total, ranks)
+        measured: Measured = {}
+        layers = self._layers(network)
+        policy = self._policy(layers, measured, own / total, total, ranks)
         for layer in layers:
             layer.policy = policy
         try:
@@ -94,7 +100,7 @@ class Normalization(nn.Module):
                 layer.policy = None
 
     @torch.no_grad()
-    def commit(self, measured: dict[BatchNorm, Moments], count: int) -> None:
+    def commit(self, measured: Measured, count: int) -> None:
         """Store what a pass over ``count`` images measured."""
         if measured:
             stored = [(layer.running_mean, layer.running_var) for layer in measured]
@@ -105,9 +111,17 @@ class Normalization(nn.Module):
                 torch._foreach_copy_([pair[part] for pair in stored], blended.split(sizes))
         self.seen += count
 
+    def _layers(self, network: nn.Module) -> list[BatchNorm]:
+        return [] if self.mode == "frozen" else batch_norms(network)
+
+    def _policy(
+        self, layers: list[BatchNorm], measured: Measured, share: float, total: int, ranks: Ranks
+    ) -> Policy:
+        return partial(self._normalize, measured, share, total, ranks)
+
     def _normalize(
         self,
-        measured: dict[BatchNorm, Moments],
+        measured: Measured,
         share: float,
         total: int,
         ranks: Ranks,
@@ -133,13 +147,77 @@ class Normalization(nn.Module):
         return y.to(x.dtype)
 
     def _rate(self, count: int) -> float:
-        return min(1.0, count / min(max(self.seen + count, FEWEST_IMAGES), MOST_IMAGES))
+        return min(1.0, count / min(max(self.seen + count, FEWEST_IMAGES), self.most_images))
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.seen)
 
     def set_extra_state(self, state: Tensor) -> None:
         self.seen = int(state)
+
+
+class TaperedNormalization(Normalization):
+    """Corrects for the stream's style, and leaves its mix of classes alone.
+
+    Deep statistics depend on which classes are present: on a stream of one class, normalising with
+    them removes the class. Those of the first layer hardly do, so they measure the shift,
+
+        s = min(1, Σ[(μ_stream − μ_source)² + (σ_stream − σ_source)²] / Σσ²_source),
+
+    over its channels. A layer at depth d, from 0 to 1, moves the share s^(2d) of the way from the
+    source's moments to the stream's. Layers without spatial axes stay frozen.
+    """
+
+    most_images = MOST_TAPERED_IMAGES
+
+    source: Tensor  # (2, channels of all layers): means and variances
+    stream: Tensor
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__("tapered")
+        stored = [(layer.running_mean, layer.running_var) for layer in self._layers(network)]
+        self.sizes = [len(mean) for mean, _ in stored]
+        self.register_buffer("source", torch.stack(_joined(stored)))
+        self.register_buffer("stream", self.source.clone())
+        self._pending: list[tuple[Tensor, Tensor]] = []  # The latest pass's (buffer, new values).
+
+    @torch.no_grad()
+    def commit(self, measured: Measured, count: int) -> None:
+        if measured:
+            torch._foreach_copy_(*zip(*self._pending, strict=True))
+        self.seen += count
+
+    def _layers(self, network: nn.Module) -> list[BatchNorm]:
+        return [layer for layer in batch_norms(network) if layer.spatial]
+
+    def _policy(
+        self, layers: list[BatchNorm], measured: Measured, share: float, total: int, ranks: Ranks
+    ) -> Policy:
+        sources, streams = (both.split(self.sizes, dim=1) for both in (self.source, self.stream))
+        places = {layer: place for place, layer in enumerate(layers)}
+        shift, self._pending = self.source.new_zeros(()), []
+
+        def normalize(layer: BatchNorm, x: Tensor) -> Tensor:
+            nonlocal shift
+            source, old = sources[places[layer]], streams[places[layer]]
+            depth = min(1.0, len(measured) / max(1, len(layers) - 1))
+            measured[layer] = _moments(x.detach(), share, ranks)
+            stream = torch.stack(_blend((old[0], old[1]), measured[layer], self._rate(total)))
+            if depth == 0:
+                gap = (stream[0] - source[0]) ** 2 + (stream[1].sqrt() - source[1].sqrt()) ** 2
+                shift = (gap.sum() / (source[1] + layer.eps).sum()).clamp(max=1)
+            mean, var = source.lerp(stream, shift ** (2 * depth))
+            self._pending += [(old, stream), (layer.running_mean, mean), (layer.running_var, var)]
+            return layer.normalize(x, mean, var)
+
+        return normalize
+
+
+def normalization_for(mode: NormMode, network: nn.Module) -> Normalization:
+    if mode != "tapered":
+        return Normalization(mode)
+    tapers = any(layer.spatial for layer in batch_norms(network))
+    return TaperedNormalization(network) if tapers else Normalization("frozen")
 
 
 def batch_norms(network: nn.Module) -> list[BatchNorm]:

@@ -13,7 +13,7 @@ from sfda.losses import Loss
 from sfda.memory.networks import NetworkCopy
 from sfda.method import Method
 from sfda.models import SourceModel
-from sfda.models.norm import Normalization
+from sfda.models.norm import Normalization, normalization_for
 from sfda.predictors import EntropyPredictor
 from sfda.pseudo_labelers import ThresholdLabeler
 from sfda.randomness import SampleRng, seeded
@@ -44,7 +44,7 @@ class Stepper(nn.Module):
         super().__init__()
         self.method, self.seed, self.ranks = method, seed, ranks
         self.model = model
-        self.normalization = Normalization(method.norm)
+        self.normalization = normalization_for(method.norm, model)
         self.memories = nn.ModuleDict()  # First, so that its hooks run before its readers'.
         self.pseudo_labeler = method.pseudo_labeler or ThresholdLabeler()
         self.weightings = nn.ModuleDict({k: w for k, w in method.weightings.items() if w})
