@@ -4,6 +4,7 @@ from sfda.component import Memory
 from sfda.memory.bank import FeatureBank
 from sfda.memory.class_bank import ClassBank
 from sfda.memory.class_count import ClassCount
+from sfda.memory.graph import NeighbourGraph
 from sfda.memory.mixture import GaussianMixture
 from sfda.memory.networks import FrozenSource, MeanTeacher
 from sfda.memory.prototypes import (
@@ -12,6 +13,7 @@ from sfda.memory.prototypes import (
     RunningMeanPrototypes,
     SourcePrototypes,
 )
+from sfda.memory.reservoir import Reservoir
 from sfda.memory.source_pull import SourcePull
 from sfda.memory.subspaces import Subspaces
 
@@ -24,7 +26,9 @@ __all__ = [
     "MeanTeacher",
     "Memory",
     "MovingAveragePrototypes",
+    "NeighbourGraph",
     "Prototypes",
+    "Reservoir",
     "RunningMeanPrototypes",
     "SourcePrototypes",
     "SourcePull",

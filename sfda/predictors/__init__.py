@@ -4,12 +4,14 @@ from sfda.predictors.base import Predictor
 from sfda.predictors.entropy import EntropyPredictor
 from sfda.predictors.entropy_split import EntropySplitPredictor
 from sfda.predictors.gmm import GMMPredictor
+from sfda.predictors.graph import GraphPredictor
 from sfda.predictors.prior_correction import PriorCorrectedPredictor
 
 __all__ = [
     "EntropyPredictor",
     "EntropySplitPredictor",
     "GMMPredictor",
+    "GraphPredictor",
     "Predictor",
     "PriorCorrectedPredictor",
 ]

@@ -1,0 +1,61 @@
+"""A fair sample of the stream, in bounded memory."""
+
+import torch
+from torch import Tensor
+
+from sfda.component import Memory, Task
+from sfda.errors import within
+from sfda.types import Outputs
+
+# Unless it is given, the capacity is this many rows per class, within these bounds.
+ROWS_PER_CLASS, FEWEST_ROWS, MOST_ROWS = 8, 2048, 4096
+
+
+class Reservoir(Memory):
+    """The embeddings and logits of a uniform sample of the stream (Vitter's algorithm R).
+
+    A ring of the latest samples would forget every class but the last of a sorted stream.
+
+    Args:
+        capacity: The rows that it holds. By default 8 per class, and from 2048 to 4096.
+        horizon: In capacities, the stream's length beyond which old rows fade instead of keeping
+            their fair share.
+    """
+
+    embeddings: Tensor  # (rows, embedding_dim), of which the first `size` are in use
+    logits: Tensor  # (rows, K)
+
+    def __init__(self, capacity: int | None = None, horizon: float = 8.0) -> None:
+        super().__init__()
+        self.capacity = None if capacity is None else int(within("capacity", capacity, 1, 2**14))
+        self.horizon = within("horizon", horizon, 1)
+        self.seen = self.written = 0
+
+    def setup(self, task: Task) -> None:
+        rows = self.capacity or min(max(ROWS_PER_CLASS * task.num_classes, FEWEST_ROWS), MOST_ROWS)
+        self.register_buffer("embeddings", torch.zeros(rows, task.model.embedding_dim))
+        self.register_buffer("logits", torch.zeros(rows, task.num_classes))
+
+    @property
+    def size(self) -> int:
+        return min(self.seen, len(self.logits))
+
+    def observe(self, outputs: Outputs) -> None:
+        rows, takers = len(self.logits), {}
+        for sample, draw in enumerate(outputs.rng.uniform("reservoir")[:, 0].tolist()):
+            self.seen += 1
+            candidates = min(self.seen, self.horizon * rows)
+            row = self.seen - 1 if self.seen <= rows else int(draw * candidates)
+            if row < rows:
+                takers[row] = sample
+        self.written += len(takers)
+        places = torch.tensor([list(takers), list(takers.values())], dtype=torch.long)
+        taken, samples = places.to(self.logits.device, non_blocking=True)
+        self.embeddings[taken] = outputs.embeddings[samples]
+        self.logits[taken] = outputs.logits[samples]
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.seen, self.written])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.seen, self.written = state.tolist()
