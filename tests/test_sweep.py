@@ -15,6 +15,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sfda import presets
+from sfda.callbacks import WandbDashboard
 from sfda.cli.run import Run
 from sfda.errors import InputError
 from sfda.experiments import sweep, sweep_runner
@@ -177,6 +178,15 @@ def test_a_changed_config_neither_passes_for_finished_nor_loses_the_result(
     assert sweep_with(0.0, "--overwrite")["share_unknown"] == 1
 
 
+def test_changed_images_do_not_pass_for_finished(source_folder, target_images, capsys):
+    images = shutil.copytree(target_images, "images")
+    run_sweep(file := write_sweep(source_folder, Path(images).resolve()))
+    Path("images/ant/000.png").unlink()
+    with pytest.raises(SystemExit):
+        run_sweep(file)
+    assert "the images changed" in capsys.readouterr().out
+
+
 def test_a_shard_trains_another_source_model_before_it_waits(source_images, target_images, capsys):
     file = write_sweep(source_images, target_images, seeds=[0, 1])
     run_sweep(file, "--only", "seed0")
@@ -204,6 +214,16 @@ def test_a_shard_trains_another_source_model_before_it_waits(source_images, targ
         (False, True),
         (False, False),
     ]
+
+
+def test_each_cell_is_its_own_wandb_run_in_the_sweeps_group(
+    source_folder, target_images, monkeypatch
+):
+    started = []
+    monkeypatch.setattr(WandbDashboard, "start", lambda self, *_: started.append(self.options))
+    run_sweep(write_sweep(source_folder, target_images, seeds=[0, 1]), "--config", "wandb")
+    expected = [("tiny", f"toy_all/plain/seed{seed}") for seed in (0, 1)]
+    assert [(options.group, options.name) for options in started] == expected
 
 
 def test_a_source_model_that_fails_is_tried_once(source_images, target_images, monkeypatch):
@@ -234,7 +254,7 @@ def test_shipped_sweep_names_configs_that_exist(path):
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_every_variant_of_a_shipped_sweep_parses(path, source_folder, target_images):
     places = [f"--data.path={target_images}", f"--model.source={source_folder}"]
-    places += ["--data.split=null", "--data.classes=null", "--data.holdout_path=null"]
+    places += [f"--data.{key}=null" for key in ("split", "classes", "holdout_path", "domains")]
     for cell in {cell.variant: cell for cell in read_cells(path, Path())}.values():
         assert Run("fit", [*cell.flags, *places]).model.folder == source_folder
 

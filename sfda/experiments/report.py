@@ -10,7 +10,7 @@ from sfda.errors import InputError, some
 from sfda.experiments import tables
 from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import BASELINE, read_runs, with_baseline
-from sfda.experiments.sweep_file import found_in
+from sfda.experiments.sweep_file import ERROR_FILE, found_in
 from sfda.files import replacing, write_text
 
 FORMATS = {"md": tables.to_markdown, "csv": tables.to_csv, "tex": tables.to_latex}
@@ -27,7 +27,7 @@ def main(command: str, args: list[str]) -> None:
     out = options.out or options.folders[0] / "report"
     for name, own in runs.groupby("sweep", sort=False):
         _report(str(name), _each_seed_once(own), options, out)
-    errors = [file.parent for folder in options.folders for file in folder.rglob("error.txt")]
+    errors = [file.parent for folder in options.folders for file in folder.rglob(ERROR_FILE)]
     if errors:
         _warn(f"{len(errors)} cells failed: {some(sorted(errors), 3)}.")
     print(f"The files are in {out}", file=sys.stderr)

@@ -12,7 +12,14 @@ from typing import Any
 from sfda import presets
 from sfda.errors import InputError
 from sfda.experiments.results import headline
-from sfda.experiments.sweep_file import Cell, check_not_reserved, found_in, read_cells, shard
+from sfda.experiments.sweep_file import (
+    ERROR_FILE,
+    Cell,
+    check_not_reserved,
+    found_in,
+    read_cells,
+    shard,
+)
 from sfda.run_folder import binding_settings
 
 
@@ -31,7 +38,7 @@ def main(command: str, args: list[str]) -> None:
         return
     places = {cell.name: place for place, cell in enumerate(everything)}
     if failed := _run(path.stem, cells, places, options, flags):
-        sys.exit("\n".join(["Failed, with the cause in each folder's error.txt:", *failed]))
+        sys.exit("\n".join([f"Failed, with the cause in each folder's {ERROR_FILE}:", *failed]))
 
 
 def find_sweep(name: str) -> Path:

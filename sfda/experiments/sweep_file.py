@@ -18,6 +18,7 @@ from sfda.errors import InputError, some
 from sfda.files import check_format
 
 FORMAT = 1
+ERROR_FILE = "error.txt"
 RESERVED = {
     "run_dir": "--out",
     "seed_everything": "the file's seeds",
@@ -86,12 +87,13 @@ def read_cells(path: Path, data_root: Path) -> list[Cell]:
     fixed_seed = _number(sweep["source_seed"], "source_seed") if "source_seed" in sweep else None
     tasks = list(_tasks(sweep.get("tasks", []), path, data_root, sweep.get("source", {})))
     variants = _mapping(sweep.get("variants", {"default": {}}), "variants")
-    common, cells = _flags(sweep.get("settings", {})), []
+    common = _flags(sweep.get("settings", {}))
+    cells: list[Cell] = []
     for variant, content in variants.items():
         settings = dict(_mapping(content, f"The variant {variant}"))
         grid = _mapping(sweep.get("grid", {}), "grid") | _mapping(settings.pop("grid", {}), "grid")
         axes = [[_text(value) for value in _listed(values)] for values in grid.values()]
-        if len(cells) + prod(map(len, [tasks, seeds, *axes])) > MOST_CELLS:
+        if len(cells) + len(tasks) * len(seeds) * prod(map(len, axes)) > MOST_CELLS:
             raise InputError(f"{path} has more than {MOST_CELLS:,} cells. Split it.")
         patterns = [*_listed(sweep.get("only", [])), *_listed(settings.pop("only", []))]
         own = []

@@ -3,8 +3,10 @@
 import gc
 import hashlib
 import json
+import os
 import traceback
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,13 @@ from sfda.cli.run import Run
 from sfda.data import ImageCache
 from sfda.errors import InputError
 from sfda.experiments.results import method_settings
-from sfda.experiments.sweep_file import Cell, SweepTask
+from sfda.experiments.sweep_file import ERROR_FILE, Cell, SweepTask
 from sfda.files import write_text
 from sfda.run_folder import RunFolder, binding_settings
 
 QUIET = ("--trainer.enable_progress_bar=false", "--report=false")
 LEAN = (*QUIET, "--save_model=false")
+INPUT_FLAGS = ("--data.path", "--data.holdout_path", "--model.source")
 
 
 class Sources:
@@ -59,7 +62,8 @@ class Sources:
     def _train(self, folder: RunFolder, flags: list[str]) -> None:
         if not folder.results.exists():  # Whoever held the lock may have finished it.
             print(f"Training the source model {folder.path}", flush=True)
-            _execute([*flags, f"--run_dir={folder.path}"], self.images)
+            name = folder.path.relative_to(self.folder).as_posix()
+            _execute([*flags, f"--run_dir={folder.path}"], self.images, self.folder.name, name)
 
     def _resolve(self, task: SweepTask) -> tuple[Path, list[str]]:
         flags = [*QUIET, *task.training, *self.flags]
@@ -93,14 +97,17 @@ class Runner:
         self.name, self.folder, self.flags = name, out / name, flags
         self.images = ImageCache(cache_mb)
         self.sources = Sources(out / "sources", source_flags, self.images)
+        self._last_change = cache(_last_change)
 
     def is_finished(self, cell: Cell) -> bool:
-        """A quick look. If the flags or their configs differ, the run itself will judge that."""
+        """A quick look. If flags, configs or inputs seem changed, the run itself will judge."""
+        folder = self.folder / cell.name
         try:
-            results = RunFolder(self.folder / cell.name).read_results() or {}
-            return results.get("cell", {}).get("digest") == self._digest(cell)
+            results = RunFolder(folder).read_results() or {}
+            same = results.get("cell", {}).get("digest") == self._digest(cell)
         except InputError:
             return False
+        return same and not (folder / ERROR_FILE).exists()
 
     def run(
         self, cells: Sequence[Cell], places: dict[str, int]
@@ -110,7 +117,7 @@ class Runner:
         while cells:
             held_up = []
             for cell in cells:
-                error_file = self.folder / cell.name / "error.txt"
+                error_file = self.folder / cell.name / ERROR_FILE
                 outcome: dict[str, Any] | Exception
                 try:
                     outcome = self._run(cell, places[cell.name], wait)
@@ -135,7 +142,7 @@ class Runner:
             )
         flags += [f"--seed_everything={cell.seed}", f"--run_dir={folder.path}"]
         with _lock(folder, wait):
-            results = _execute(flags, self.images)
+            results = _execute(flags, self.images, self.name, cell.name)
             settings = binding_settings(folder.config.read_text("utf-8"))
             results["cell"] = {
                 "sweep": self.name,
@@ -153,17 +160,27 @@ class Runner:
 
     def _digest(self, cell: Cell) -> str:
         flags = [*cell.task.training, *self.sources.flags, *cell.flags, *self.flags]
-        named = [flag.partition("=")[2] for flag in flags if flag.startswith("--config=")]
-        configs = [presets.find_config(name).read_bytes() for name in (presets.DEFAULT, *named)]
-        return _digest([f for f in flags if f != "--overwrite"], configs, cell.source_seed)
+        pairs = [flag.partition("=")[::2] for flag in flags if flag != "--overwrite"]
+        named = [presets.DEFAULT, *(value for key, value in pairs if key == "--config")]
+        configs = [presets.find_config(name).read_bytes() for name in named]
+        inputs = [self._last_change(value) for key, value in pairs if key in INPUT_FLAGS]
+        return _digest(pairs, configs, inputs, cell.source_seed)
 
 
-def _execute(flags: list[str], images: ImageCache) -> dict[str, Any]:
+def _execute(flags: list[str], images: ImageCache, group: str, name: str) -> dict[str, Any]:
     gc.collect()  # The previous run's Trainer and network hold each other, and the GPU's memory.
     run = Run("fit", flags, images)
     if run.trainer.world_size > 1:
         raise InputError("A sweep's cell runs on one device. Use --shard to fill several.")
+    if wandb := run.config_init.wandb:
+        wandb.group, wandb.name = wandb.group or group, name
     return run.execute() or {}
+
+
+def _last_change(path: str) -> int:
+    """When a file was last written, or an entry below a folder was added, removed or replaced."""
+    places = [path, *(os.path.join(top, name) for top, names, _ in os.walk(path) for name in names)]
+    return max((os.stat(place).st_mtime_ns for place in places if os.path.exists(place)), default=0)
 
 
 def _lock(folder: RunFolder, wait: bool) -> FileLock:
