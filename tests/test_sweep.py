@@ -20,6 +20,7 @@ from sfda.cli.run import Run
 from sfda.errors import InputError
 from sfda.experiments import sweep, sweep_runner
 from sfda.experiments.sweep_file import read_cells, shard
+from sfda.modules import ImageDataModule
 
 SHIPPED = sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))
 ONE_TASK = "tasks: [{pairs: {p: {source: a, target: b}}}]\n"
@@ -252,11 +253,13 @@ def test_shipped_sweep_names_configs_that_exist(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
-def test_every_variant_of_a_shipped_sweep_parses(path, source_folder, target_images):
-    places = [f"--data.path={target_images}", f"--model.source={source_folder}"]
-    places += [f"--data.{key}=null" for key in ("split", "classes", "holdout_path", "domains")]
+def test_every_variant_of_a_shipped_sweep_parses(path, source_folder, monkeypatch):
+    monkeypatch.setattr(ImageDataModule, "holdout_dataloader", lambda _: None)  # Reads no images.
     for cell in {cell.variant: cell for cell in read_cells(path, Path())}.values():
-        assert Run("fit", [*cell.flags, *places]).model.folder == source_folder
+        assert (
+            Run("fit", [*cell.flags, f"--model.source={source_folder}"]).model.folder
+            == source_folder
+        )
 
 
 @pytest.mark.slow
