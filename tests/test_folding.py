@@ -34,10 +34,10 @@ def test_folding_changes_no_output_and_no_gradient(name):
     for layer in batch_norms(model):
         for values in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
             nn.init.uniform_(values, 0.5, 1.5)
-    assert len(foldable_pairs(model)) == (len(batch_norms(model)) if name else 1)
-
     images, weights = torch.rand(3, 3, 32, 32), list(model.parameters())
-    with folded(model):
+    assert len(foldable_pairs(model, images)) == (len(batch_norms(model)) if name else 1)
+
+    with folded(model, images):
         logits = model(images).logits
     expected = model(images).logits
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)

@@ -61,9 +61,9 @@ def test_host_waits_for_the_device_two_or_three_times_a_step(preset, model, targ
         f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
     ]
     print(f"{preset}: {len(waits)} host synchronisations")
-    # One more where the labeler preselects rows, or the update is called off.
-    preselects = preset == "comet" or preset.startswith("simulated")
-    assert 1 <= len(waits) <= 2 + preselects + (adapter.plan.trains and step.update != "made"), (
+    # One more where the host picks the rows of a pass, or the update is called off.
+    picks_rows = preset in ("comet", "roid") or preset.startswith("simulated")
+    assert 1 <= len(waits) <= 2 + picks_rows + (adapter.plan.trains and step.update != "made"), (
         waits
     )
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.transforms.v2.functional import adjust_sharpness, autocontrast, equalize
+from torchvision.transforms.v2.functional import autocontrast, equalize
 
 from sfda.data import image_ops
 from sfda.data.augmentation import Augmentation, Operation, apply_chosen
@@ -19,7 +19,9 @@ FULL_MAGNITUDE = 30
 
 
 def _sharpness(images: Tensor, level: Tensor) -> Tensor:
-    return image_ops.blend(images, adjust_sharpness(images, 0.0), 1 + 0.9 * level)
+    smooth, inner = images.clone(), (..., slice(1, -1), slice(1, -1))
+    smooth[inner] = (9 * F.avg_pool2d(images, 3, stride=1) + 4 * images[inner]) / 13
+    return image_ops.blend(images, smooth, 1 + 0.9 * level)
 
 
 def _posterize(images: Tensor, level: Tensor) -> Tensor:

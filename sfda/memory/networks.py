@@ -7,6 +7,7 @@ import torch
 from sfda.component import Memory, Task
 from sfda.errors import within
 from sfda.models import SourceModel
+from sfda.models.norm import BatchNorm, batch_norms
 
 
 class NetworkCopy(Memory):
@@ -36,11 +37,19 @@ class MeanTeacher(NetworkCopy):
         super().__init__()
         self.momentum = within("momentum", momentum, 0, 1)
 
+    def setup(self, task: Task) -> None:
+        super().setup(task)
+        # Listed once: walking a ResNet takes as long as a GPU needs to average it.
+        models = self.network, task.model
+        self._weights = [list(model.parameters()) for model in models]
+        self._norms = [batch_norms(model) for model in models]
+
     def after_step(self, student: SourceModel) -> None:
-        own, followed = list(self.network.parameters()), list(student.parameters())
+        own, followed = self._weights
         torch._foreach_lerp_(own, followed, 1 - self.momentum)  # type: ignore[arg-type]
-        torch._foreach_copy_(_statistics(self.network), _statistics(student))
+        if self._norms[0]:
+            torch._foreach_copy_(*(_statistics(layers) for layers in self._norms))
 
 
-def _statistics(model: SourceModel) -> list[torch.Tensor]:
-    return [buffer for buffer in model.buffers() if buffer.is_floating_point()]
+def _statistics(layers: list[BatchNorm]) -> list[torch.Tensor]:
+    return [values for layer in layers for values in (layer.running_mean, layer.running_var)]

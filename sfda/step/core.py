@@ -75,7 +75,7 @@ class Stepper(nn.Module):
         passes = self._passes(batch, epoch, self.method.crop == "random", progress)
         with torch.autocast(passes.device.type, enabled=False), torch.no_grad():
             outputs, candidates = self._forward(passes)
-            seen = outputs.map(Tensor.detach)
+            seen = replace(outputs, augmented=None).map(Tensor.detach)
             if not finite_rows(seen).all():
                 return replace(self._answer(seen, batch), update="non-finite")
 
@@ -141,21 +141,27 @@ class Stepper(nn.Module):
         Also gives a host mask of the rows that a loss may yet read.
         """
         copies = self._run_copies(passes, self.components, self.normalization)
-        candidates = torch.full((len(passes.ids),), self.plan.trains)
-        if self.plan.trains and self._may_drop_rows:
+        chosen = None
+        if self.plan.trains_plain_view and self._may_drop_rows:
             chosen = self.pseudo_labeler.preselect(passes.ids, copies.get("teacher"))
-            candidates = candidates if chosen is None else chosen.cpu()
-        trained = candidates & self.plan.trains_plain_view
-        if trained.all() or not trained.any():
-            with torch.set_grad_enabled(bool(trained.all())):
-                outputs = passes(self.model, self.normalization)
+        rows = torch.full((len(passes.ids),), self.plan.trains) if chosen is None else chosen.cpu()
+        if chosen is not None and rows.any():
+            outputs = self._forward_chosen(passes, rows)
         else:
-            rest = passes(self.model, rows=~trained)
-            with torch.enable_grad():
-                outputs = passes(self.model, rows=trained)
-                sums = {n: getattr(outputs, n) + getattr(rest, n) for n in Activations._fields}
-                outputs = replace(outputs, **sums)
-        return replace(outputs, **copies), candidates  # type: ignore[arg-type]
+            with torch.set_grad_enabled(self.plan.trains_plain_view and chosen is None):
+                outputs = passes(self.model, self.normalization)
+        return replace(outputs, **copies), rows  # type: ignore[arg-type]
+
+    def _forward_chosen(self, passes: Passes, rows: Tensor) -> Outputs:
+        """Give gradient, and a view, to the rows that the labeler chose ahead of the student."""
+        rest = None if rows.all() else passes(self.model, rows=~rows)
+        with torch.enable_grad():
+            if self.plan.view is None:
+                outputs = passes(self.model, rows=rows)
+            else:
+                outputs = passes.with_view(self.model, rows, self.plan.view)
+            names = Activations._fields if rest else ()
+            return replace(outputs, **{n: getattr(outputs, n) + getattr(rest, n) for n in names})
 
     def _run_copies(
         self, passes: Passes, wanted: Iterable[Component], normalization: Normalization | None
@@ -179,7 +185,7 @@ class Stepper(nn.Module):
         due = self.plan.learns_from(pseudo, outputs.num_classes)
         if not rows.any() or (due.is_cpu and not due):
             return {}, "none"
-        if self.plan.view is not None:
+        if self.plan.view is not None and outputs.augmented is None:
             if self.plan.views_selected_alone or (due.is_cpu and self._may_drop_rows):
                 rows = pseudo.selected.cpu()
             augmented = passes(self.model, self.normalization, rows, self.plan.view)

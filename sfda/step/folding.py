@@ -19,11 +19,13 @@ _PAIRS: WeakKeyDictionary[SourceModel, list[Pair]] = WeakKeyDictionary()
 
 
 @contextmanager
-def folded(model: SourceModel) -> Iterator[None]:
+def folded(model: SourceModel, example: Tensor) -> Iterator[None]:
     """Cover passes on stored statistics. Gradients still reach the weights of both layers."""
     if model not in _PAIRS:
         compiled = model.backbone._compiled_call_impl is not None
-        _PAIRS[model] = foldable_pairs(model) if model.preprocessing.side and not compiled else []
+        _PAIRS[model] = (
+            foldable_pairs(model, example) if model.preprocessing.side and not compiled else []
+        )
     try:
         for convolution, norm in _PAIRS[model]:
             vars(convolution)["forward"] = _merged(convolution, norm)
@@ -35,8 +37,8 @@ def folded(model: SourceModel) -> Iterator[None]:
             norm.policy = None
 
 
-def foldable_pairs(model: SourceModel) -> list[Pair]:
-    """Trace one image, and find each convolution whose output only a norm layer reads."""
+def foldable_pairs(model: SourceModel, example: Tensor) -> list[Pair]:
+    """Trace ``example``, and find each convolution whose output only a norm layer reads."""
     makers: dict[Any, nn.Conv2d] = {}
     readers: dict[Any, BatchNorm] = {}
     calls: Counter[nn.Module] = Counter()
@@ -51,10 +53,8 @@ def foldable_pairs(model: SourceModel) -> list[Pair]:
     # Exact types: a subclass may pad its input or standardise its weights.
     layers = [layer for layer in model.modules() if type(layer) in (nn.Conv2d, BatchNorm)]
     hooks = [layer.register_forward_hook(note) for layer in layers]
-    size = model.preprocessing.side - model.preprocessing.margin
-    image = torch.zeros(1, 3, size, size, device=model.device)
     with torch.enable_grad():
-        logits = model(image.requires_grad_()).logits
+        logits = model(torch.zeros_like(example, dtype=torch.float, requires_grad=True)).logits
     for hook in hooks:
         hook.remove()
     uses = _count_uses(logits.grad_fn)

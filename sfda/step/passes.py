@@ -1,6 +1,8 @@
 """Running networks over one batch."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -52,26 +54,40 @@ class Passes:
         view: Augmentation | None = None,
     ) -> Outputs:
         """Run the rows in the host mask ``rows``, or all. Other rows' outputs are zeros."""
-        images, rng, size = self.images, self.rng[self.share], len(self.ids)
-        places = torch.arange(size)[self.share]
-        if rows is not None:
-            own = rows[self.share].nonzero()[:, 0]
-            images = images.index_select(0, own.to(self.device, non_blocking=True))
-            rng, places = rng[own], places[own]
-        if view is not None and len(images):
-            images = self._augment(view, images, rng)
-        total = size if rows is None else int(rows.sum())
-        parts = self._run(network, normalization, images, total)
-        if len(places) < size or self.ranks.size > 1:
-            joined = torch.cat(parts, dim=1)
-            whole = joined.new_zeros(size, joined.shape[1])
-            whole = whole.index_copy(0, places.to(self.device, non_blocking=True), joined)
-            widths = [part.shape[1] for part in parts]
-            parts = Activations(*self.ranks.gather(whole).split(widths, dim=1))
-        return Outputs(*parts, self.ids, self.rng, self.progress)
+        images, places = self._pick(rows)
+        if view is not None:
+            images = self._augment(view, images, places)
+        total = len(self.ids) if rows is None else int(rows.sum())
+        return self._spread(self._run(network, normalization, images, total), places)
 
-    def _augment(self, view: Augmentation, images: Tensor, rng: SampleRng) -> Tensor:
-        chunks = self._chunks(images)
+    def with_view(self, network: SourceModel, rows: Tensor, view: Augmentation) -> Outputs:
+        """Run the rows and their view on stored statistics, in one pass instead of two."""
+        images, places = self._pick(rows)
+        both = torch.cat([to_unit_range(images), self._augment(view, images, places)])
+        halves = (part.tensor_split(2) for part in self._run(network, None, both, len(both)))
+        plain, augmented = (self._spread(half, places) for half in zip(*halves, strict=True))
+        return replace(plain, augmented=augmented)
+
+    def _pick(self, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        """This rank's images among ``rows``, and their places in the whole batch."""
+        places = torch.arange(len(self.ids))[self.share]
+        if rows is None or rows.all():
+            return self.images, places
+        own = rows[self.share].nonzero()[:, 0]
+        return self.images.index_select(0, own.to(self.device, non_blocking=True)), places[own]
+
+    def _spread(self, parts: Sequence[Tensor], places: Tensor) -> Outputs:
+        if len(places) < len(self.ids) or self.ranks.size > 1:
+            joined = torch.cat(list(parts), dim=1)
+            whole = joined.new_zeros(len(self.ids), joined.shape[1])
+            whole = whole.index_copy(0, places.to(self.device, non_blocking=True), joined)
+            parts = self.ranks.gather(whole).split([part.shape[1] for part in parts], dim=1)
+        return Outputs(*Activations(*parts), self.ids, self.rng, self.progress)
+
+    def _augment(self, view: Augmentation, images: Tensor, places: Tensor) -> Tensor:
+        if not len(images):
+            return to_unit_range(images)
+        rng, chunks = self.rng[places], self._chunks(images)
         return _join([view(to_unit_range(images[rows]), rng[rows], self.flips) for rows in chunks])
 
     def _run(
@@ -89,7 +105,7 @@ class Passes:
         else:  # Samples are independent.
             chunks = self._chunks(images)
             large_graph = len(chunks) > 1 and torch.is_grad_enabled()
-            with folded(network) if large_graph else nullcontext(), self._precision():
+            with folded(network, images[:1]) if large_graph else nullcontext(), self._precision():
                 results = [network(images[rows]) for rows in chunks]
         return Activations(*(_join(list(part))[:count] for part in zip(*results, strict=True)))
 
