@@ -236,6 +236,13 @@ def test_nrc_loss(seed, stage):
     assert loss(replace(batch, progress=progress), None).item() == close(-total / 8)
 
 
+def test_nrc_in_a_live_stream_reads_only_the_samples_seen():
+    loss, batch = set_up(losses.ReciprocalNeighbourLoss(), offline=False), clustered(0, 2)
+    loss.bank.observe(batch)
+    p, q = batch.probs  # Each is the other's mutual neighbour, and so its own second one.
+    assert loss(batch, None).item() == close(-(p @ q + 0.1 * (p @ p + q @ q) / 2))
+
+
 @given(seeds)
 def test_aad_losses(seed):
     loss = losses.NeighbourAttractionLoss(neighbours=3)

@@ -5,13 +5,13 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda.component import Task
+from sfda.component import Memory, Task
 from sfda.errors import InputError
 from sfda.losses.base import Loss
 from sfda.memory import FrozenSource, MeanTeacher
 from sfda.types import Outputs, PseudoLabels
 
-NETWORKS = {"teacher": MeanTeacher, "source": FrozenSource}
+NETWORKS: dict[str, type[Memory]] = {"teacher": MeanTeacher, "source": FrozenSource}
 
 
 class FeatureMatchingLoss(Loss):
