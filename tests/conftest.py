@@ -2,6 +2,7 @@ import os
 
 # Before torch and wandb load: tests run side by side, and nothing may reach a server.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update({f"WANDB__DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")})
 
 import pytest
 from helpers import SOURCE_CLASSES, TARGET_CLASSES, run, write_images

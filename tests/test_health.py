@@ -11,8 +11,10 @@ from scipy.stats import entropy
 from torch.utils.data import DataLoader
 
 from sfda import AdaptationModule
+from sfda.callbacks import Curves
 from sfda.callbacks.health import class_spread, collapse
 from sfda.cli.summary import print_summary
+from sfda.losses import CrossEntropyLoss
 
 COUNTS = st.lists(st.integers(0, 300), min_size=5, max_size=5)
 SELF_TRAINING = {"model.loss": {"ce": "CrossEntropyLoss"}, "report": False}
@@ -113,6 +115,22 @@ def test_collapse_with_hardly_any_drift_raises_the_alarm(score_source, model, so
     trainer.fit(module, DataLoader(images[order], 64))
     assert trainer.callback_metrics["health/alarm"] == 1
     assert trainer.callback_metrics["health/class_spread"] == 1
+
+
+def test_spread_but_scrambled_answers_raise_the_alarm(model, source_images):
+    class Scramble(lightning.Callback):
+        def on_train_batch_start(self, *_):
+            for weight in model.head.parameters():
+                weight.data.copy_(weight.roll(1, dims=0))
+
+    module = AdaptationModule(model, loss=CrossEntropyLoss(), lr=0.0)
+    curves = Curves()
+    trainer = lightning.Trainer(
+        max_epochs=1, callbacks=[Scramble(), curves], accelerator="cpu", barebones=True
+    )
+    trainer.fit(module, DataLoader(load_images(source_images)[0], 128))
+    assert "lost touch" in curves.health.alarm
+    assert curves.health.signals["class_spread"] > 3.9
 
 
 @pytest.mark.parametrize(("name", "score_source"), [("bee", True), ("bee", False), ("eel", True)])

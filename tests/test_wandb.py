@@ -4,6 +4,8 @@ import json
 import re
 import socket
 import struct
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import Mock
@@ -18,6 +20,7 @@ from sfda import InputError
 from sfda.callbacks import WandbOptions
 from sfda.callbacks.wandb_runs import start_run
 from sfda.cli import dashboard
+from sfda.experiments import sweep
 
 wandb = pytest.importorskip("wandb")
 BLOCK = 32768
@@ -100,8 +103,6 @@ def server(tmp_path_factory):
             patch.delenv(name, raising=False)
         for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
             patch.setenv(name, str(home / name))
-        for name in ("STATS", "META", "MACHINE_INFO"):
-            patch.setenv(f"WANDB__DISABLE_{name}", "true")
         patch.setenv("WANDB__SAVE_REQUIREMENTS", "false")
         patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
         yield
@@ -217,20 +218,59 @@ def test_with_a_key_it_goes_online_unless_the_server_fails(not_offline, monkeypa
     assert "W&B cannot be used (timed out)" in caplog.text
 
 
-def test_bad_project_name_is_refused_in_one_line():
-    with pytest.raises(InputError, match=r"W&B refuses its settings: .*a/b"):
-        start_run(WandbOptions(project="a/b"), Path("."))
+def test_bad_project_name_is_refused_before_any_work(source_folder, target_images):
+    options = {"model.source": source_folder, "wandb.project": "a/b"}
+    with pytest.raises(InputError, match=r"W&B refuses the project: .*a/b"):
+        run("fit", target_images, "run", "wandb", **options)
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_log_one_run_and_write_one_report(fitted, source_folder, target_images):
+    options = {"model.source": source_folder, "trainer.devices": 2}
+    args = command_line(target_images, "run", "comet", "wandb", **options)
+    subprocess.run([sys.executable, "-m", "sfda", "fit", *args], check=True, timeout=600)
+    (logged,) = Logged.all_in(".")
+    assert logged.summary["results/speed/ranks"] == 2
+    columns = ["online/h_score", "health/weight_drift", "health/source_agreement"]
+    expected = fitted[2].points[columns]
+    pd.testing.assert_frame_equal(logged.points[columns], expected, rtol=1e-3)
+    assert "Features after adaptation" in Path("run/report.html").read_text("utf-8")
+
+
+@pytest.fixture(scope="module")
+def swept(source_folder, target_images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("swept")
+    grid = {f"model.pseudo_labeler.{name}": [0.5, 1] for name in ("quality", "quantity")}
+    content = {
+        "tasks": [{"pairs": {"toy": {"model": str(source_folder), "target": str(target_images)}}}],
+        "variants": {"ce": {"config": "simulated_ce", "grid": grid}},
+    }
+    (folder / "grid.yaml").write_text(yaml.safe_dump(content))
+    flags = ["--config=wandb", "--wandb.project=study", "--trainer.accelerator=cpu"]
+    sweep.main("sweep", [str(folder / "grid.yaml"), f"--out={folder}", *flags])
+    return Logged.all_in(folder)
+
+
+def test_sweep_is_a_group_of_its_cells_with_a_table_and_heat_maps(swept):
+    *cells, summary = swept
+    assert {(logged.run.project, logged.run.run_group) for logged in swept} == {("study", "grid")}
+    assert len({logged.run.run_id for logged in swept}) == 5
+    scores = summary.table("sweep/table").query("column == 'toy_closed' and oracle")["mean"]
+    expected = [100 * cell.summary["results/metrics/h_score"] for cell in cells]
+    assert scores.tolist() == pytest.approx(expected)
+    assert (summary.folder / "files" / summary.history[-1]["sweep/heat_maps.path"]).exists()
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic V1 style")
 def test_workspace_validates_and_names_only_keys_that_runs_log(
-    fitted, source_folder, target_images
+    fitted, swept, source_folder, target_images
 ):
     pytest.importorskip("wandb_workspaces")
     options = {"model.source": source_folder, "report": False}
     run("test", target_images, "frozen", "wandb", **options)
     run("fit", target_images, "offline", "comet", "wandb", **options, **{"trainer.max_epochs": 2})
-    runs = [fitted[2], *Logged.all_in(".")]
+    runs = [fitted[2], *swept, *Logged.all_in(".")]
     keys = {key.split(".")[0] for r in runs for row in [*r.history, r.summary] for key in row}
     workspace = dashboard.workspace("team", "project")
     spec = workspace._to_model().spec.model_dump(by_alias=True, exclude_none=True)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 WINDOW = 256  # The latest images that the signals describe.
 OPENING = 64  # The first images, whose answers stand in for the source model's if it is not scored.
 FEWEST_ANSWERS, FEWEST_TO_COMPARE = 32, 8
+FAR = 0.1  # A drift beyond which less evidence is asked for.
 ADVICE = "Do not trust this model; if it was trained, try a lower --model.lr."
 
 
@@ -81,6 +82,9 @@ class Health:
             reason = "the weights have moved by more than their own length"
         elif updates is not None and (self._progress > 0.5 or not self.trains_source):
             reason = collapse(counts, reference, drift, self.class_names)
+            compared = not reason and "source_agreement" in signals and drift > FAR
+            if compared and contradicts(answers, other[0], len(self.class_names)):
+                reason = "the answers have lost touch with the source model's"
         if reason and self.alarm is None:
             self.alarm, self.alarm_at = reason, samples
             rank_zero_only(log.warning)("%s", alarm_line(self.summary()))
@@ -144,7 +148,7 @@ def collapse(
             return False
         share, earlier = now[index] / sum(now), before[index] / sum(before)
         return (share >= most and earlier < 1 / 3) or (
-            share >= 0.98 and earlier < 2 / 3 and drift > 0.1
+            share >= 0.98 and earlier < 2 / 3 and drift > FAR
         )
 
     top = max(range(len(class_names)), key=counts.__getitem__)
@@ -153,6 +157,13 @@ def collapse(
     if took_over(-1, counts, reference, most=0.98):
         return "nearly every image is rejected as unknown"
     return None
+
+
+def contradicts(answers: Tensor, source_answers: Tensor, num_classes: int) -> bool:
+    """Whether, where both give a class, they give the same one less than a quarter of the time."""
+    both = (answers < num_classes) & (source_answers < num_classes)
+    same = (answers == source_answers)[both]
+    return len(same) >= 2 * FEWEST_TO_COMPARE and bool(same.float().mean() < 0.25)
 
 
 def alarm_line(health: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sfda.modules import StepModule
 
 PER_CLASS = "final/per_class"
+SWEEP_TABLE, SWEEP_HEAT_MAPS = "sweep/table", "sweep/heat_maps"
 # W&B's name for each chart, its title, and the column behind each of its fields.
 CHARTS = {
     "final/confusion": (

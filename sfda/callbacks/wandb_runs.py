@@ -35,18 +35,17 @@ class WandbOptions:
     images: bool = False
     model: bool = False
 
+    def __post_init__(self) -> None:
+        import wandb
+
+        try:  # Now, before an earlier run gives way to this one.
+            wandb.Settings(project=self.project)
+        except wandb.errors.UsageError as error:
+            raise InputError(f"W&B refuses the project: {error}") from error
+
 
 def start_run(options: WandbOptions, folder: Path, **arguments: Any) -> Any:
     """Start a run whose files go into ``folder``: online if that can be done, else offline."""
-    import wandb
-
-    try:
-        return _start_run(options, folder, arguments)
-    except wandb.errors.UsageError as error:
-        raise InputError(f"W&B refuses its settings: {error}") from error
-
-
-def _start_run(options: WandbOptions, folder: Path, arguments: dict[str, Any]) -> Any:
     import wandb
 
     start = partial(

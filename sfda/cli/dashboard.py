@@ -1,15 +1,15 @@
 """Create the ready-made W&B workspace, which shows the runs made with `--config wandb`."""
 
 import re
-from argparse import ArgumentParser
 from importlib.util import find_spec
 from typing import Any
 
+from sfda.cli.commands import CommandParser
 from sfda.errors import InputError
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser(prog="sfda dashboard", description=__doc__)
+    parser = CommandParser(command)
     parser.add_argument("--project", help="By default $WANDB_PROJECT, or sfda.")
     parser.add_argument("--entity", help="The user or team. By default, the key's own.")
     options = parser.parse_args(args)
@@ -37,7 +37,7 @@ def workspace(entity: str, project: str) -> Any:
     import wandb_workspaces.workspaces as workspaces
 
     from sfda.callbacks.panels import SCORES, SECTIONS, Panel
-    from sfda.callbacks.wandb_dashboard import CHARTS, PER_CLASS
+    from sfda.callbacks.wandb_dashboard import CHARTS, PER_CLASS, SWEEP_HEAT_MAPS, SWEEP_TABLE
 
     def curves(panel: Panel) -> Any:
         keys: list[Any] = [key for key in panel.lines if not key.endswith("/")]
@@ -61,6 +61,10 @@ def workspace(entity: str, project: str) -> Any:
         "Results": [bars(SCORES[s], f"metrics/{s}", f"source_metrics/{s}") for s in SCORES],
         **{name: list(map(curves, section)) for name, section in SECTIONS.items()},
         "Classes": [*tables, panels.WeavePanelSummaryTable(table_name=PER_CLASS)],
+        "Sweeps": [
+            panels.MediaBrowser(title="Heat maps", media_keys=[SWEEP_HEAT_MAPS]),
+            panels.WeavePanelSummaryTable(table_name=SWEEP_TABLE),
+        ],
     }
     sections["Health"].insert(0, curves(Panel("Collapse alarm", {"health/alarm": ""})))
     return workspaces.Workspace(

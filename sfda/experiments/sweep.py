@@ -20,7 +20,7 @@ from sfda.experiments.sweep_file import (
     read_cells,
     shard,
 )
-from sfda.run_folder import binding_settings
+from sfda.run_folder import RunFolder, binding_settings
 
 
 def main(command: str, args: list[str]) -> None:
@@ -54,18 +54,23 @@ def _run(
 ) -> list[str]:
     """Show a line for each cell, and give the folders of those that failed."""
     from sfda.experiments.sweep_runner import Runner  # Listing does without torch.
+    from sfda.experiments.sweep_wandb import log_summary
 
     gc.freeze()  # Or the collection after each cell would walk through all that is imported.
     source_flags = [*filter(_changes_no_result, flags), *(f"--{s}" for s in options.source)]
     runner = Runner(name, options.out.resolve(), flags, source_flags, options.cache_mb)
     todo = [cell for cell in cells if "--overwrite" in flags or not runner.is_finished(cell)]
     print(f"{len(cells)} cells, {len(cells) - len(todo)} of them finished.", flush=True)
-    failed, start = [], time.monotonic()
+    failed, finished, start = [], None, time.monotonic()
     for count, (cell, outcome) in enumerate(runner.run(todo, places), start=1):
         if isinstance(outcome, Exception):
             failed.append(str(options.out / name / cell.name))
+        else:
+            finished = RunFolder(runner.folder / cell.name)
         left = timedelta(seconds=round((time.monotonic() - start) * (len(todo) / count - 1)))
         print(f"[{count}/{len(todo)}, {left} left] {cell.name}: {_describe(outcome)}", flush=True)
+    if finished:
+        log_summary(runner.folder, finished)
     print(f"For the tables: sfda report {options.out / name}")
     return failed
 

@@ -1,0 +1,34 @@
+"""A sweep's table and heat maps in W&B, as one more run in the group of its cells."""
+
+from pathlib import Path
+
+from sfda import presets
+from sfda.callbacks import WandbOptions
+from sfda.callbacks.wandb_dashboard import SWEEP_HEAT_MAPS, SWEEP_TABLE
+from sfda.callbacks.wandb_runs import start_run, table
+from sfda.errors import InputError
+from sfda.experiments.heat_maps import heat_maps
+from sfda.experiments.results import read_runs, with_baseline
+from sfda.experiments.tables import summarize
+from sfda.run_folder import RunFolder
+
+
+def log_summary(sweep: Path, cell: RunFolder) -> None:
+    """Log the scores of the cells that are finished by now, to wherever ``cell`` has logged."""
+    settings = presets.read_config(cell.config).get("wandb")
+    if settings is None or not (cell.path / "wandb").exists():
+        return
+    import wandb
+
+    try:
+        runs = read_runs(sweep)
+    except InputError:
+        return  # The images have no labels.
+    scores = summarize(with_baseline(runs))
+    rows = scores.astype(object).where(scores.notna(), None).to_numpy().tolist()
+    media = {SWEEP_TABLE: table(list(scores.columns), rows)}
+    if figure := heat_maps(runs):
+        media[SWEEP_HEAT_MAPS] = wandb.Image(figure)
+    names = {"group": settings["group"] or sweep.name, "name": "summary"}
+    with start_run(WandbOptions(**settings | names), sweep, job_type="summary") as run:
+        run.log(media)
