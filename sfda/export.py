@@ -115,4 +115,5 @@ def _resizing(preprocessing: Preprocessing) -> str:
     side, size = preprocessing.side, preprocessing.image_size
     what = f"the shorter side to {side}" if preprocessing.keep_aspect else f"to {side}×{side}"
     how = f"{preprocessing.interpolation}, antialiased"
-    return f"resizing. Resize {what} ({how}), and take the central {size}×{size}."
+    crop = f", and take the central {size}×{size}" * (preprocessing.keep_aspect or side != size)
+    return f"resizing. Resize {what} ({how}){crop}."

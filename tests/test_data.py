@@ -1,14 +1,17 @@
 """Decoding, discovery, lists, class matching and splits."""
 
+import json
 import os
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load_images, predictions, run, write_images
+from helpers import command_line, load_images, predictions, run, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -125,6 +128,23 @@ def test_offline_method_survives_an_unreadable_file(source_folder, target_images
     assert caplog.text.count("broken.png") == 1
 
 
+@pytest.mark.slow
+def test_two_ranks_set_the_same_unreadable_files_aside(source_folder, target_images):
+    images = shutil.copytree(target_images, "images")
+    touch(*(f"images/bee/broken{index}.png" for index in range(6)))
+    options = {"model.source": source_folder, "report": False}
+    assert run("fit", images, "one", "comet", **options)["n_unreadable"] == 6
+    flags = command_line(images, "two", "comet", **options, **{"trainer.devices": 2})
+    subprocess.run([sys.executable, "-m", "sfda", "fit", *flags], check=True, timeout=600)
+    assert [r["prediction"] for r in predictions("two")] == [
+        r["prediction"] for r in predictions("one")
+    ]
+    scores = [
+        json.loads(Path(name, "results.json").read_text())["metrics"] for name in ("one", "two")
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+
 def test_folder_without_a_readable_image_is_refused(source_folder):
     touch("images/a.jpg", "images/b.jpg")
     with pytest.raises(InputError, match="No image can be read"):
@@ -206,6 +226,15 @@ def test_labels_are_optional_and_words_win_over_folders():
     assert listed(f"{DOG}\n{CAT}") == listed(f"path\n{DOG}\n{CAT}") == [(DOG, None), (CAT, None)]
     assert listed(f"path,label\n{DOG},007 x\n{CAT}") == [(DOG, "007 x"), (CAT, None)]
     assert listed(f"{DOG} -1\n{CAT} 3") == [(DOG, None), (CAT, "cat")]
+
+
+def test_odd_cells_do_not_change_what_the_others_mean(caplog):
+    touch(CAT, DOG, "caf\u00e9/a.jpg")
+    assert listed(f"path,label\n{DOG},NaN\n{CAT},3") == [(DOG, None), (CAT, "cat")]
+    assert listed(f"{CAT} none\ncafe\u0301/a.jpg x") == [(CAT, "none"), ("caf\u00e9/a.jpg", "x")]
+    assert not caplog.text
+    listed(f"path,label\n{DOG},#REF!\n{CAT},3")
+    assert "numbers and words (#REF!)" in caplog.text
 
 
 def test_classes_come_from_the_level_of_the_paths_that_the_numbers_follow():
@@ -333,6 +362,6 @@ def test_inspect_shows_counts_matches_and_unreadable_files(source_folder, capsys
     inspect_data.main("inspect", ["d", "--model", str(source_folder)])
     text = " ".join(capsys.readouterr().out.split())
     assert "Ant 4 ant [bold]eel 2 (unknown) 6 images in 2 classes" in text
-    assert "3 of its classes are absent: bee, cat, dog" in text
+    assert "model: 1. Unknown to it: 1. Its classes without images: bee, cat, dog" in text
     assert "d/Ant/broken.jpg" in text
     assert "1 unreadable. Sizes: 16×16 (5)" in text

@@ -78,6 +78,12 @@ def pooled(head=None):
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(), head or nn.Linear(6, 3))
 
 
+def for_cifar():
+    network = tv.shufflenet_v2_x0_5(**SMALL)
+    network.conv1[0] = nn.Conv2d(3, 24, 1, bias=False)
+    return network
+
+
 def trained(network, size=32, channels=3):
     """Weights and statistics that differ from a fresh network's, and that no layer zeroes."""
     torch.manual_seed(0)
@@ -138,6 +144,7 @@ def test_library_network_keeps_its_logits_adapts_and_loads_again(kind):
             Preprocessing(32, *HALVES, 1, True, "bicubic"),
         ),
         (lambda: tv.shufflenet_v2_x0_5(**SMALL), Preprocessing(224, *IMAGENET, 32, True)),
+        (for_cifar, Preprocessing(None, *IMAGENET)),
         (pooled, Preprocessing(None, flips=False)),
         (
             lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 20 * 20, 3)),
@@ -157,7 +164,7 @@ def test_preprocessing_is_the_networks_own_or_none(make, expected):
 def test_plain_network_gets_images_as_they_come_or_as_the_user_says(caplog):
     network, images = trained(pooled()), torch.rand(4, 3, 19, 45)
     model = SourceModel.wrap(network, NAMES)
-    assert "unresized images in [0, 1]" in caplog.text
+    assert "unresized, in [0, 1], with mean (0.0, 0.0, 0.0)" in caplog.text
     torch.testing.assert_close(model(images).logits, logits_of(network, images))
     assert Adapter.from_preset("comet", model, crop="random").step(images).labels.shape == (4,)
 

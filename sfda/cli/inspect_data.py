@@ -56,11 +56,9 @@ def _print_classes(console: Console, images: ImageSet, known: list[str] | None) 
         console.print("The labels are bare numbers. If they are indices, give --data.class_order.")
     if known and names:
         absent = [name for index, name in enumerate(known) if index not in matches.values()]
-        console.print(
-            f"{len(matches)} classes are shared with the model and {len(names) - len(matches)} "
-            f"are unknown to it. {len(absent)} of its classes are absent{':' if absent else '.'}",
-            some(absent, 10),
-        )
+        new = len(names) - len(matches)
+        console.print(f"Classes shared with the model: {len(matches)}. Unknown to it: {new}.")
+        console.print(f"Its classes without images: {some(absent, 10) or 'none'}.")
 
 
 def _print_files(console: Console, images: ImageSet) -> None:

@@ -25,6 +25,7 @@ _SUFFIX = "|".join(map(re.escape, SUFFIXES))
 _LINE = re.compile(rf'"?(.+(?:{_SUFFIX}))"?(?:[\s,;]+"?([^",;\t]*)"?)?[\s,;]*', re.IGNORECASE)
 _INDEX = re.compile(r"([0-9]+)(?:\.0+)?")  # A table with gaps turns 3 into 3.0.
 _NO_LABEL = ("", "-1", "-1.0")
+_NO_NUMBER = ("nan", "na", "n/a", "#n/a", "null", "none")  # Among words, these may be classes.
 
 Row = tuple[str, str]
 
@@ -40,14 +41,17 @@ def read_list(file: Path, root: str | None = None, order: ClassOrder | None = No
         raise InputError(f"{file} names no images.")
     paths = [path.replace("\\", "/") for path, _ in rows]
     labels = [None if label in _NO_LABEL else label for _, label in rows]
-    classes, numbered = labels, False
-    indices = {label: _INDEX.fullmatch(label) for label in set(labels) if label is not None}
-    if indices and all(indices.values()):
-        numbers = {label: match[1] for label, match in indices.items() if match}
-        labels = [label and numbers[label] for label in labels]
-        names = _names_of_indices(file, paths, labels, order)
-        classes, numbered = names or labels, names is None
-    return ImageSet(locate(paths, file, root), classes, numbered)
+    distinct = {label for label in labels if label is not None}
+    numbers = {label: match[1] for label in distinct if (match := _INDEX.fullmatch(label))}
+    words = sorted(word for word in distinct - set(numbers) if word.casefold() not in _NO_NUMBER)
+    if words or not numbers:
+        if numbers:
+            mixed = "%s has numbers and words (%s) as labels. All are read as class names."
+            log.warning(mixed, file, some(words, 3))
+        return ImageSet(locate(paths, file, root), labels)
+    indices = [numbers.get(label or "") for label in labels]
+    names = _names_of_indices(file, paths, indices, order)
+    return ImageSet(locate(paths, file, root), names or indices, numbered=names is None)
 
 
 def _rows(file: Path) -> Iterator[Row]:
@@ -77,7 +81,8 @@ def _plain_rows(file: Path, lines: list[str]) -> Iterator[Row]:
 
 
 def _table_rows(file: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
-    table = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    ended = (f"{line}\n" for line in lines[start:])
+    table = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         titles = next(table)
         header = [plain_name(title) for title in titles]
@@ -108,12 +113,14 @@ def _names_of_indices(
 ) -> list[str | None] | None:
     """Each image's class, or None if nothing says what the indices stand for."""
     folders = [path.rpartition("/")[0] for path in paths]
-    pairs = {pair for pair in zip(folders, indices, strict=True) if pair[1] is not None}
+    pairs = {(folder, index) for folder, index in zip(folders, indices, strict=True) if index}
     if order is None and is_visda_test({folder.rpartition("/")[2] for folder, _ in pairs}):
         order = "visda"
     by_folder = _class_folders(pairs)
     if order is None:
-        return by_folder and [i and by_folder[f] for f, i in zip(folders, indices, strict=True)]
+        if by_folder is None:
+            return None
+        return [index and by_folder[f] for f, index in zip(folders, indices, strict=True)]
     names = class_order(order)
     if (highest := max(int(index) for _, index in pairs)) >= len(names):
         raise InputError(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -21,10 +22,10 @@ def locate(paths: list[str], file: Path, root: str | None) -> list[str]:
     start = "".join(f"{part}/" for part in common_start(f.split("/")[:-1] for f in folders))
     probes = [path[len(start) :] for path in paths[:: len(paths) // PROBES + 1]]
     for folder, is_moved in _candidates(start, file, root):
-        if 2 * sum(os.path.isfile(os.path.join(folder, rest)) for rest in probes) >= len(probes):
+        if 2 * sum(os.path.isfile(_join(folder, rest)) for rest in probes) >= len(probes):
             if is_moved:
                 log.warning("Reading the folder %s of %s from %s.", start, file.name, folder or ".")
-            return [os.path.join(folder, path[len(start) :]) for path in paths]
+            return [_join(folder, path[len(start) :]) for path in paths]
     raise InputError(
         f"Most images that {file} names, such as {paths[0]}, are not under {root or file.parent}. "
         f"Give the folder that holds them as --data.root.{where_to_get(f'{file} {paths[0]}')}"
@@ -35,6 +36,15 @@ def common_start(folders: Iterable[list[str]]) -> list[str]:
     """The leading parts in which all of ``folders`` agree."""
     levels = map(set, zip(*folders, strict=False))
     return [name for (name,) in takewhile(lambda names: len(names) == 1, levels)]
+
+
+def _join(folder: str, rest: str) -> str:
+    """A list from macOS spells accents apart, and one for it together."""
+    if rest.isascii():
+        return os.path.join(folder, rest)
+    spellings = (rest, unicodedata.normalize("NFC", rest), unicodedata.normalize("NFD", rest))
+    paths = [os.path.join(folder, spelling) for spelling in spellings]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def _candidates(start: str, file: Path, root: str | None) -> Iterator[tuple[str, bool]]:

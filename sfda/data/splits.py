@@ -38,7 +38,7 @@ class ClassSplit:
 
     def classes(self, domain: Domain, found: Sequence[str]) -> list[str]:
         """The names that ``domain`` keeps, given the sorted names ``found`` in its data."""
-        order = class_order(self.order or found)
+        order = class_order(self.order or list(found))
         sizes = (self.shared, self.source_private, self.target_private)
         if sum(within("A split's class count", size) for size in sizes) > len(order):
             raise InputError(f"The split needs {sum(sizes)} classes, but there are {len(order)}.")

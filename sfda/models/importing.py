@@ -92,8 +92,8 @@ def _from_parts(
     names = class_order(order)
     if isinstance(order, str) and order in standard_orders():
         names = names[:num_classes]  # Under a category shift, the source holds the first classes.
-    *layers, recipe = architecture.build(num_classes, given.get("image_size"), pretrained=False)
-    model = SourceModel(*layers, replace(recipe, **given), names, architecture)  # type: ignore
+    built = architecture.build(num_classes, given.get("image_size"), pretrained=False)
+    model = SourceModel(*built[:3], replace(built[3], **given), names, architecture)
     load_foreign(model, parts.weights(), origin)
     if (prototypes := parts.prototypes) is not None:
         if not isinstance(prototypes, Tensor) or prototypes.shape != model.head.weight.shape:

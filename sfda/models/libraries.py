@@ -55,12 +55,14 @@ def likely_names(network: nn.Module) -> list[str]:
         return []
     count = sum(p.numel() for p in network.parameters())
     count += 1000 * (layers[-1].in_features + 1) - sum(p.numel() for p in layers[-1].parameters())
+    # A transformer's position embedding grows with its input. Others must match exactly: a ResNet
+    # with a smaller first kernel is meant for other images.
+    slack = 5e-3 if isinstance(network, torchvision.models.VisionTransformer) else 0
     return [
         TORCHVISION + name
         for name in _torchvision_classifiers()
         if torchvision.models.get_model_builder(name).__module__ == type(network).__module__
-        # Not exactly: a transformer's position embedding grows with its input.
-        and math.isclose(count, _first_weights(name).meta["num_params"], rel_tol=5e-3)
+        and math.isclose(count, _first_weights(name).meta["num_params"], rel_tol=slack)
     ]
 
 

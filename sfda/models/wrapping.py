@@ -42,15 +42,18 @@ def take_apart(network: nn.Module, given: dict[str, Any]) -> Wrapped:
     options["image_size"] = size = options.get("image_size") or only_size(parts)
     if options["channels"] == 1 and "mean" not in given and len(options.get("mean", ())) == 3:
         del options["mean"], options["std"]  # Those of the colour network that it was made from.
-    if "mean" not in options:
-        shape = f"{size}×{size}" if size else "unresized"
-        log.warning(
-            "%s gets %s images in [0, 1]. Otherwise, give image_size, mean, std.", kind, shape
-        )
-    preprocessing = Preprocessing(**options)
+    own = Preprocessing(**options)
     candidates = (Architecture(name, 0, is_parametrized(parts.head)) for name in names)
-    fitting = (candidate for candidate in candidates if _rebuilds(candidate, parts))
-    return Wrapped(parts, preprocessing, next(fitting, Architecture(CUSTOM, 0, False)))
+    architecture = next(
+        (candidate for candidate in candidates if _rebuilds(candidate, parts)), None
+    )
+    if architecture is None and "mean" not in given:
+        log.warning(
+            "%s gets images %s, in [0, 1], with mean %s and std %s. Give image_size, mean and std "
+            "if it was trained otherwise.",
+            *(kind, f"of {size}×{size}" if size else "unresized", own.mean, own.std),
+        )
+    return Wrapped(parts, own, architecture or Architecture(CUSTOM, 0, False))
 
 
 @torch.no_grad()
