@@ -104,8 +104,8 @@ class WandbDashboard(StepCallback):
             for group, counts in breakdown.histograms().items()
             for place, count in enumerate(counts)
         ]
-        for key, rows in zip(CHARTS, [breakdown.confusions(), bins], strict=True):
-            chart, title, fields = CHARTS[key]
+        contents: list[list[Any]] = [breakdown.confusions(), bins]
+        for (key, (chart, title, fields)), rows in zip(CHARTS.items(), contents, strict=True):
             if rows:
                 content = table(list(fields.values()), rows)
                 yield key, wandb.plot_table(chart, content, fields, {"title": title})

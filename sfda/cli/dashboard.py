@@ -26,7 +26,7 @@ def main(command: str, args: list[str]) -> None:
                 "The dashboard needs W&B's server: `wandb login`, and no offline mode."
             )
         entity = options.entity or wandb.setup().settings.entity or wandb.Api().default_entity
-        print(workspace(entity, project_name(options.project)).save().url)
+        print(workspace(str(entity), project_name(options.project)).save().url)
     except wandb.Error as error:
         raise InputError(f"W&B did not save the dashboard: {error}") from error
 
@@ -42,7 +42,7 @@ def workspace(entity: str, project: str) -> Any:
     def curves(panel: Panel) -> Any:
         keys: list[Any] = [key for key in panel.lines if not key.endswith("/")]
         groups = "|".join(f"^{re.escape(key)}" for key in panel.lines if key.endswith("/"))
-        axis = {"x": "samples", "title_x": "images seen"}
+        axis: dict[str, Any] = {"x": "samples", "title_x": "images seen"}
         return panels.LinePlot(title=panel.title, y=keys, metric_regex=groups or None, **axis)
 
     def bars(title: str, *keys: str) -> Any:
