@@ -22,6 +22,8 @@ model:
           init_args:  # Ours.
             num_ops: 2
             magnitude: 9
+            padding: border
+            invert: true
   memories:
     class_bank:
       class_path: sfda.memory.ClassBank
@@ -35,7 +37,7 @@ model:
       threshold: 1.0  # A closed set: nothing is unknown.
   crop: random  # Ours.
   norm: batch  # Ours.
-  trainable: all  # Ours.
+  trainable: features  # Ours.
   optimizer:
     class_path: torch.optim.SGD
     init_args:

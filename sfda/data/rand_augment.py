@@ -40,6 +40,7 @@ COLOUR: dict[str, Operation] = {
     "Solarize": lambda images, level: images.where(images < 1 - level.abs(), 1 - images),
     "AutoContrast": lambda images, _: autocontrast(images),
     "Equalize": lambda images, _: equalize(images),
+    "Invert": lambda images, _: 1 - images,
 }
 # The full shear factors, shares of the side, and angle.
 GEOMETRY = {
@@ -53,7 +54,7 @@ OPERATIONS = [*COLOUR, *GEOMETRY]
 
 
 class RandAugment(Augmentation):
-    """Cubuk et al. (2020), with torchvision's 14 operations and their ranges. It never mirrors.
+    """Cubuk et al. (2020), with torchvision's 14 operations and ranges. It never mirrors.
 
     Unlike torchvision's, it draws for each image, and an image's geometric operations are one
     bilinear resampling after its colour operations.
@@ -63,19 +64,26 @@ class RandAugment(Augmentation):
         magnitude: Their strength, from 0 to 30.
         vary: Draw each operation's strength uniformly from 0 to ``magnitude``.
         padding: What lies beyond the edges: black, the edge repeated, or the image reflected.
+        invert: Add the negative of the image as a 15th operation, as timm's RandAugment does.
     """
 
     def __init__(
-        self, num_ops: int = 2, magnitude: float = 9, vary: bool = False, padding: Padding = "zeros"
+        self,
+        num_ops: int = 2,
+        magnitude: float = 9,
+        vary: bool = False,
+        padding: Padding = "border",
+        invert: bool = True,
     ) -> None:
         if padding not in get_args(Padding):
             raise InputError(f"padding must be one of {get_args(Padding)}, got {padding!r}.")
         self.num_ops = int(within("num_ops", num_ops, 1, 100))
         self.magnitude = within("magnitude", magnitude, 0, FULL_MAGNITUDE)
-        self.vary, self.padding = vary, padding
+        self.vary, self.padding, self.invert = vary, padding, invert
 
     def __call__(self, images: Tensor, rng: SampleRng, flips: bool) -> Tensor:
-        choices = (rng.uniform("operations", self.num_ops) * len(OPERATIONS)).long()
+        pool = [index for index, name in enumerate(OPERATIONS) if self.invert or name != "Invert"]
+        choices = torch.tensor(pool)[(rng.uniform("operations", self.num_ops) * len(pool)).long()]
         spread = 2 * rng.uniform("levels", self.num_ops) - 1
         levels = spread if self.vary else torch.ones(()).copysign(spread)
         return self.apply(images, choices, levels * self.magnitude / FULL_MAGNITUDE)

@@ -1,0 +1,7 @@
+# Consistency regularisation on the digits. Report it with --metric holdout.
+tasks: tasks/held_out_digits.yaml
+seeds: [0, 1, 2]
+variants:
+  statistics_only: {model.loss.consistency: null, trainer.max_epochs: 1}
+  online: {model.offline: false, trainer.max_epochs: 1}
+  consistency: {trainer.max_epochs: 15}
