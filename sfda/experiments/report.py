@@ -8,6 +8,7 @@ import pandas as pd
 
 from sfda.errors import InputError, some
 from sfda.experiments import tables
+from sfda.experiments.epoch_curves import epoch_curves
 from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import BASELINE, read_runs, with_baseline
 from sfda.experiments.sweep_file import ERROR_FILE, found_in
@@ -39,9 +40,11 @@ def _report(name: str, runs: pd.DataFrame, options: Namespace, out: Path) -> Non
     print(f"## {name}: {what.get(options.metric, options.metric)}\n\n{tables.to_markdown(table)}")
     for suffix, write in FORMATS.items():
         write_text(out / f"{name}.{suffix}", write(table))
-    if figure := heat_maps(runs):
-        with replacing(out / f"{name}.png") as file:
-            figure.savefig(file, dpi=100)
+    curves = epoch_curves(runs, options.metric.partition(".")[2]) if options.epochs else None
+    for stem, figure in {name: heat_maps(runs), f"{name}-epochs": curves}.items():
+        if figure:
+            with replacing(out / f"{stem}.png") as file:
+                figure.savefig(file, dpi=100)
 
 
 def _as_one_sweep(runs: pd.DataFrame) -> pd.DataFrame:
@@ -75,5 +78,6 @@ def _parse(args: list[str]) -> Namespace:
     add("--by", choices=("task", "shift", "pair"), default="task", help="What a column is.")
     add("--only", action="append", default=[], metavar="REGEX", help="Keep the folders that match.")
     add("--together", action="store_true", help="Make one table, instead of one per sweep.")
+    add("--epochs", action="store_true", help="Also draw scores and labels per epoch.")
     add("--out", type=Path, help="Where to write; by default report/ in the first folder.")
     return parser.parse_args(args)

@@ -27,7 +27,7 @@ class ClassWiseWeighting(Weighting):
         mapping: T, from shares in (0, 1] to factors. It should decrease.
     """
 
-    def __init__(self, mapping: Callable[[Tensor], Tensor] = one_minus_log) -> None:
+    def __init__(self, mapping: Callable = one_minus_log) -> None:
         super().__init__()
         self.mapping = mapping
 

@@ -36,7 +36,7 @@ class SamplingLabeler(PseudoLabeler):
     def __init__(
         self,
         temperature: float = 0.1,
-        mapping: Callable[[Tensor], Tensor] = identity,
+        mapping: Callable = identity,
         draw: bool = False,
     ) -> None:
         super().__init__()
