@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -16,11 +16,11 @@ from sfda.errors import InputError
 from sfda.files import replacing
 from sfda.models import Preprocessing
 from sfda.models.cutting import private_copy
-from sfda.predictors import EntropyPredictor, EntropySplitPredictor
+from sfda.predictors import EntropyPredictor, EntropySplitPredictor, GraphPredictor
 from sfda.types import Outputs, Prediction
 
 FORMAT = 1
-PLAIN_THRESHOLDS = (EntropyPredictor, EntropySplitPredictor)
+EXPORTABLE = (EntropyPredictor, EntropySplitPredictor, GraphPredictor)
 MOST_BYTES = 2 * 10**9  # Of one protocol buffer.
 
 
@@ -34,12 +34,15 @@ class _Deployed(nn.Module):
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
         self.model = private_copy(adapter.model)
-        self.decides = isinstance(adapter.predictor, PLAIN_THRESHOLDS)
-        self.predictor = private_copy(adapter.predictor if self.decides else nn.Identity())
+        self.decides = isinstance(adapter.predictor, EXPORTABLE)
+        # Copied together, so that the predictor reads the copies of its memories.
+        rule = [adapter.predictor, *adapter.predictor.memories()] if self.decides else []
+        self.rule = private_copy(nn.ModuleList(rule))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        logits, features, _ = self.model(images)
-        answer = self.predictor(Outputs.of(logits, features)) if self.decides else ()
+        logits, features, embeddings = self.model(images)
+        outputs = replace(Outputs.of(logits, features), embeddings=embeddings)
+        answer = self.rule.get_submodule("0")(outputs) if self.decides else ()
         return logits, features, *answer
 
 
@@ -47,7 +50,7 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
     """Write the frozen model, once onnxruntime has given the same outputs as PyTorch.
 
     The graph normalises [0, 1] images of the model's size, in batches of any size. It holds the
-    unknown decision if that is a threshold on the entropy.
+    unknown decision if that is a threshold on the entropy, or the default method's.
     """
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("Export needs more packages: pip install 'sfda[onnx]'.")

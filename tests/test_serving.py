@@ -109,9 +109,10 @@ def session_of(file):
     return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
 
-def test_exported_model_answers_as_the_adapted_one(model, images):
-    adapter = Adapter.from_preset("tent", model, threshold=0.6)
-    stream(adapter, images.split(16))
+@pytest.mark.parametrize(("preset", "threshold"), [("tent", 0.6), ("auto", None)])
+def test_exported_model_answers_as_the_adapted_one(model, images, preset, threshold):
+    adapter = Adapter.from_preset(preset, model, threshold=threshold)
+    stream(adapter, (images ^ 1).split(16))  # An image in auto's graph would tie with its own node.
     adapter.save("model")
     export.main("export", ["model"])
     session, expected = session_of("model/model.onnx"), adapter.predict(images)
