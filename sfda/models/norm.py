@@ -1,6 +1,6 @@
 """One batch-norm layer for every mode, on any number of ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal
@@ -27,6 +27,8 @@ FEWEST_IMAGES = 32
 MOST_IMAGES = 640
 # Tapered statistics are slower, so that a long run of one class does not become the norm.
 MOST_TAPERED_IMAGES = 8192
+# From this shift in the first layer on, every layer takes the stream's statistics.
+FULL_SHIFT = 0.6
 
 
 class BatchNorm(nn.Module):
@@ -34,6 +36,8 @@ class BatchNorm(nn.Module):
 
     running_mean: Tensor
     running_var: Tensor
+    own_share: Tensor | None
+    """How far each image's own moments replace the stored ones. Only tapering sets it."""
 
     def __init__(self, layer: _BatchNorm) -> None:
         super().__init__()
@@ -42,19 +46,30 @@ class BatchNorm(nn.Module):
         self.weight, self.bias, self.eps = layer.weight, layer.bias, layer.eps
         for name, buffer in layer.named_buffers(recurse=False):
             self.register_buffer(name, buffer)
+        self.register_buffer("own_share", None)
         self.spatial = not isinstance(layer, nn.BatchNorm1d)
         self.act: nn.Module | None = getattr(layer, "act", None)  # timm fuses its activation.
         self.policy: Policy | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.policy is None:
-            x = self.normalize(x, self.running_mean, self.running_var)
+            x = self.normalize(x, self.running_mean, self.running_var, self.own_share)
         else:
             x = self.policy(self, x)
         return x if self.act is None else self.act(x)
 
-    def normalize(self, x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
-        return F.batch_norm(x, mean, var, self.weight, self.bias, False, 0.0, self.eps)
+    def normalize(
+        self, x: Tensor, mean: Tensor, var: Tensor, own_share: Tensor | None = None
+    ) -> Tensor:
+        if own_share is None:
+            return F.batch_norm(x, mean, var, self.weight, self.bias, False, 0.0, self.eps)
+        own_mean, own_var = _image_moments(x)
+        scale = (var.lerp(own_var, own_share) + self.eps).rsqrt()
+        offset = -mean.lerp(own_mean, own_share) * scale
+        if self.weight is not None:
+            scale, offset = scale * self.weight, offset * self.weight + self.bias
+        each_place = (..., *[None] * (x.ndim - 2))
+        return torch.addcmul(offset[each_place], x, scale[each_place]).to(x.dtype)
 
 
 def replace_batch_norms(network: nn.Module) -> None:
@@ -62,6 +77,13 @@ def replace_batch_norms(network: nn.Module) -> None:
         for name, child in parent.named_children():
             if isinstance(child, _BatchNorm):
                 setattr(parent, name, BatchNorm(child))
+
+
+def restore_own_shares(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Make the buffers that only a tapered network's ``weights`` hold, ahead of loading them."""
+    for name, layer in network.named_modules():
+        if isinstance(layer, BatchNorm):
+            layer.own_share = weights.get(f"{name}.own_share")
 
 
 def is_norm_layer(module: nn.Module) -> bool:
@@ -162,10 +184,12 @@ class TaperedNormalization(Normalization):
     Deep statistics depend on which classes are present: on a stream of one class, normalising with
     them removes the class. Those of the first layer hardly do, so they measure the shift,
 
-        s = min(1, Σ[(μ_stream − μ_source)² + (σ_stream − σ_source)²] / Σσ²_source),
+        s = Σ[(μ_stream − μ_source)² + (σ_stream − σ_source)²] / Σσ²_source,
 
-    over its channels. A layer at depth d, from 0 to 1, moves the share s^(2d) of the way from the
-    source's moments to the stream's. Layers without spatial axes stay frozen.
+    over its channels. A layer at depth d, from 0 to 1, moves the share min(1, s / 0.6)^(3d) of the
+    way from the source's moments to the stream's. Style also differs between images, so the first
+    layer goes on by the share min(1, s)² towards each image's own moments. Layers without spatial
+    axes stay frozen.
     """
 
     most_images = MOST_TAPERED_IMAGES
@@ -175,7 +199,10 @@ class TaperedNormalization(Normalization):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__("tapered")
-        stored = [(layer.running_mean, layer.running_var) for layer in self._layers(network)]
+        layers = self._layers(network)
+        stored = [(layer.running_mean, layer.running_var) for layer in layers]
+        if layers[0].own_share is None:
+            layers[0].own_share = layers[0].running_mean.new_zeros(())
         self.sizes = [len(mean) for mean, _ in stored]
         self.register_buffer("source", torch.stack(_joined(stored)))
         self.register_buffer("stream", self.source.clone())
@@ -206,14 +233,20 @@ class TaperedNormalization(Normalization):
             if depth == 0:
                 gap = (stream[0] - source[0]) ** 2 + (stream[1].sqrt() - source[1].sqrt()) ** 2
                 shift = (gap.sum() / (source[1] + layer.eps).sum()).clamp(max=1)
-            mean, var = source.lerp(stream, shift ** (2 * depth))
+            mean, var = source.lerp(stream, (shift / FULL_SHIFT).clamp(max=1) ** (3 * depth))
             self._pending += [(old, stream), (layer.running_mean, mean), (layer.running_var, var)]
-            return layer.normalize(x, mean, var)
+            if layer.own_share is None:
+                return layer.normalize(x, mean, var)
+            self._pending.append((layer.own_share, shift**2))
+            return layer.normalize(x, mean, var, shift**2)
 
         return normalize
 
 
 def normalization_for(mode: NormMode, network: nn.Module) -> Normalization:
+    if mode in ("batch", "running"):  # Their statistics replace those of an earlier tapering.
+        for layer in batch_norms(network):
+            layer.own_share = None
     if mode != "tapered":
         return Normalization(mode)
     tapers = any(layer.spatial for layer in batch_norms(network))
@@ -226,12 +259,22 @@ def batch_norms(network: nn.Module) -> list[BatchNorm]:
 
 def _moments(x: Tensor, share: float, ranks: Ranks) -> Moments:
     """Each channel's mean and variance over all ranks. A rank's padding has a share of 0."""
-    var, mean = torch.var_mean(x.float(), dim=[0, *range(2, x.ndim)], correction=0)
+    if x.requires_grad:
+        var, mean = torch.var_mean(x.float(), dim=[0, *range(2, x.ndim)], correction=0)
+    else:  # On a CPU, this kernel is over ten times as fast.
+        mean, var = torch.batch_norm_update_stats(x.float(), None, None, 0.0)
     if ranks.size == 1:
         return mean, var
     mean, var = mean.double(), var.double()
     mean, square = ranks.sum(torch.stack([mean, var + mean**2]) * share)
     return mean.float(), (square - mean**2).clamp(min=0).float()
+
+
+def _image_moments(x: Tensor) -> Moments:
+    """Each image's mean and variance per channel."""
+    axes = list(range(2, x.ndim))
+    mean = x.mean(dim=axes, dtype=torch.float32)
+    return mean, (x.float().square().mean(dim=axes) - mean**2).clamp(min=0)
 
 
 def _blend(old: Moments, new: Moments, rate: float) -> Moments:

@@ -23,7 +23,7 @@ from sfda.models.folder import (
     reading_config,
     write_folder,
 )
-from sfda.models.norm import is_norm_layer, replace_batch_norms
+from sfda.models.norm import is_norm_layer, replace_batch_norms, restore_own_shares
 from sfda.models.preprocessing import Preprocessing, to_unit_range
 from sfda.models.wrapping import take_apart
 from sfda.randomness import seeded
@@ -144,6 +144,7 @@ class SourceModel(nn.Module):
                 )
             model = cls(*layers, own, names, architecture)
         model.prototypes = weights.get("prototypes")
+        restore_own_shares(model, weights)
         load_strictly(model, weights, folder)
         return model
 

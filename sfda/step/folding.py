@@ -28,8 +28,9 @@ def folded(model: SourceModel, example: Tensor) -> Iterator[None]:
         )
     try:
         for convolution, norm in _PAIRS[model]:
-            vars(convolution)["forward"] = _merged(convolution, norm)
-            norm.policy = lambda _, x: x
+            if norm.own_share is None:
+                vars(convolution)["forward"] = _merged(convolution, norm)
+                norm.policy = lambda _, x: x
         yield
     finally:
         for convolution, norm in _PAIRS[model]:
