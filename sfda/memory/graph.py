@@ -67,7 +67,8 @@ class NeighbourGraph(Memory):
         """Each class's evidence (batch, K), where 1 is that of a well-supported class's best."""
         similarities = self._place(outputs.embeddings) @ self.nodes[: self.size].T
         nearest, nodes = similarities.topk(self._degree)
-        links = _strength(nearest) * torch.where(nearest >= self.reach[nodes], 1, ONE_WAY)
+        # A node's last neighbour sits exactly at its reach, and rounding varies with the batch.
+        links = _strength(nearest) * torch.where(nearest >= self.reach[nodes] - 1e-5, 1, ONE_WAY)
 
         def pooled(own: Tensor, stored: Tensor) -> Tensor:
             total = self.anchor * own + (links[:, :, None] * stored[nodes]).sum(dim=1)
