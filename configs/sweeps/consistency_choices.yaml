@@ -10,11 +10,10 @@ variants:
   written_after: {model.memories.class_bank.init_args.written: after}
   euclidean: {model.weightings.prototype.init_args.distance: euclidean}
   no_invert: {model.loss.consistency.init_args.view.init_args.invert: false}
-  black_edges: {model.loss.consistency.init_args.view.init_args.padding: zeros}
-  magnitude: {grid: {model.loss.consistency.init_args.view.init_args.magnitude: [2, 9]}}
+  repeated_edges: {model.loss.consistency.init_args.view.init_args.padding: border}
+  magnitude: {grid: {model.loss.consistency.init_args.view.init_args.magnitude: [4, 14]}}
   backbone: {grid: {model.backbone_lr_scale: [0.1, 1]}}
   preset:
     model.pseudo_labeler.temperature: 0.1
-    model.loss.consistency.init_args.view.init_args.magnitude: 9
     model.backbone_lr_scale: 1
     trainer.max_epochs: 20

@@ -7,6 +7,4 @@ tasks:
     settings:
       config: consistency
       model.pseudo_labeler.temperature: 0.5  # The paper's for VisDA's 12 classes.
-      # Chosen with the target labels of one seed.
-      model.backbone_lr_scale: 10
-      model.loss.consistency.init_args.view.init_args.magnitude: 5
+      model.backbone_lr_scale: 10  # Chosen with the target labels of one seed.
