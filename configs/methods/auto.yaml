@@ -5,14 +5,14 @@ model:
   memories:
     reservoir:
       class_path: sfda.memory.Reservoir
-    graph:
-      class_path: sfda.memory.NeighbourGraph
+    evidence:
+      class_path: sfda.memory.PooledEvidence
       init_args:
-        anchoring: 0.05
+        anchoring: 0.04
   predictor:
-    class_path: sfda.predictors.GraphPredictor
+    class_path: sfda.predictors.EvidencePredictor
     init_args:
-      threshold: 0.48
+      threshold: 0.43
       calm: 0.2
   norm: tapered
 data:

@@ -4,7 +4,7 @@ from sfda.component import Memory
 from sfda.memory.bank import FeatureBank
 from sfda.memory.class_bank import ClassBank
 from sfda.memory.class_count import ClassCount
-from sfda.memory.graph import NeighbourGraph
+from sfda.memory.evidence import PooledEvidence
 from sfda.memory.mixture import GaussianMixture
 from sfda.memory.networks import FrozenSource, MeanTeacher
 from sfda.memory.prototypes import (
@@ -26,7 +26,7 @@ __all__ = [
     "MeanTeacher",
     "Memory",
     "MovingAveragePrototypes",
-    "NeighbourGraph",
+    "PooledEvidence",
     "Prototypes",
     "Reservoir",
     "RunningMeanPrototypes",

@@ -1,0 +1,141 @@
+"""The classifier's answers, pooled over similar images of the stream."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda.component import Memory, Task
+from sfda.errors import within
+from sfda.memory.graph import NeighbourGraph
+from sfda.memory.reservoir import Reservoir
+from sfda.types import Outputs
+
+TINY = 1e-12
+# The graph is built again once this share of the reservoir's rows is new.
+STALE_SHARE = 1 / 32
+# The length of an image's logits beside its unit embedding, where neighbours are sought.
+LOGIT_WEIGHT = 0.35
+
+
+class PooledEvidence(Memory):
+    """Smooths the classifier's votes over a neighbour graph of the "reservoir" memory, twice.
+
+    A shifted classifier is noisy on single images, but the backbone still puts a class together.
+    The first round averages the votes. The second spreads only those of each class's best members,
+    so a cluster that merely resembles a class gets little evidence for it.
+
+    Args:
+        anchoring: How far an image holds to its own vote, against its links' weight of about 1.
+            It is raised while there are too few images per class for neighbours to share one.
+    """
+
+    centre: Tensor  # (embedding_dim,)
+    bias: Tensor  # (K,): what the shift adds to every image's logits
+    scale: Tensor  # (): the mean of the largest logit without it
+    votes: Tensor  # (rows, K): after the first round
+    peaks: Tensor  # (K,): the votes of each class's best members
+    support: Tensor  # (rows, K + 1): the second round's evidence, and the smoothed sureness
+    full_support: Tensor  # (K + 1,): the values that count as 1
+    mean_doubt: Tensor  # ()
+
+    def __init__(self, anchoring: float = 0.04) -> None:
+        super().__init__()
+        self.anchoring = within("anchoring", anchoring, 1e-3, 1e3)
+        self.built_at = 0
+
+    def setup(self, task: Task) -> None:
+        self.reservoir = task.memory("reservoir", Reservoir)
+        (rows, width), classes = self.reservoir.embeddings.shape, task.num_classes
+        self.graph = NeighbourGraph(rows, width + classes)
+        for name, shape in {
+            "centre": [width],
+            "bias": [classes],
+            "scale": [],
+            "votes": [rows, classes],
+            "peaks": [classes],
+            "support": [rows, classes + 1],
+            "full_support": [classes + 1],
+            "mean_doubt": [],
+        }.items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    def observe(self, outputs: Outputs) -> None:
+        size, written = self.reservoir.size, self.reservoir.written
+        if written - self.built_at >= STALE_SHARE * size:
+            self.built_at = written
+            embeddings, logits = self.reservoir.embeddings[:size], self.reservoir.logits[:size]
+            self._calibrate(embeddings, logits)
+            self._spread(embeddings, logits)
+
+    def forward(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Give the evidence (batch, K) and the sureness (batch,), relative to the stream's best."""
+        smooth = self.graph.attach(self._place(outputs.embeddings, outputs.logits))
+        votes = smooth(self._vote(outputs.logits), self.votes)
+        support = smooth(self._seed(votes, outputs.logits), self.support) / self.full_support
+        return support[:, :-1].clamp(min=TINY), support[:, -1].clamp(min=0)
+
+    def _calibrate(self, embeddings: Tensor, logits: Tensor) -> None:
+        self.centre.copy_(_flatten(embeddings).mean(dim=0))
+        # A lead beyond the spread between images is no bias, but a class that fills the stream.
+        spread, mean = torch.std_mean(_centred(logits), dim=0, correction=0)
+        self.bias.copy_(mean.clamp(-spread, spread))
+        self.scale.copy_(_centred(logits - self.bias).amax(dim=1).mean().clamp(min=TINY))
+        self.mean_doubt.copy_(doubt(logits).mean())
+
+    def _spread(self, embeddings: Tensor, logits: Tensor) -> None:
+        size, classes = logits.shape
+        anchoring = self.anchoring * (1 + (4 * classes / size) ** 2)
+        smooth = self.graph.build(self._place(embeddings, logits), anchoring)
+        votes = self.votes[:size] = smooth(self._vote(logits))
+        self.peaks.copy_(_peaks(votes))
+        support = self.support[:size] = smooth(self._seed(votes, logits))
+        # Only the better half of the classes sets the standard, since the others may be absent.
+        self.full_support[:-1] = _peaks(support[:, :-1]).topk(classes // 2).values.mean()
+        self.full_support[-1] = support[:, -1].quantile(0.75).clamp(min=TINY)
+
+    def _place(self, embeddings: Tensor, logits: Tensor) -> Tensor:
+        looks = F.normalize(_flatten(embeddings) - self.centre)
+        leanings = F.normalize(_centred(logits - self.bias))
+        return F.normalize(torch.cat([looks, LOGIT_WEIGHT * leanings], dim=1))
+
+    def _vote(self, logits: Tensor) -> Tensor:
+        """Probabilities above chance, whatever the size of the model's logits."""
+        return _centred((2 * _centred(logits - self.bias) / self.scale).softmax(dim=1))
+
+    def _seed(self, votes: Tensor, logits: Tensor) -> Tensor:
+        """The winning vote, fading below its class's peak; and in a last column, 1 − doubt."""
+        faded = self.peaks * (votes / self.peaks).clamp(0, 1) ** 3
+        wins = votes == votes.amax(dim=1, keepdim=True)
+        return torch.column_stack([faded * wins, 1 - doubt(logits)])
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.built_at)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.built_at = int(state)
+
+
+def doubt(logits: Tensor) -> Tensor:
+    """The runner-up's probability over the winner's. Unlike entropy, it ignores all other classes.
+
+    >>> doubt(torch.tensor([[0.2, 0.8, 0.0]]).log())
+    tensor([0.2500])
+    """
+    winner, runner_up = logits.topk(2).values.T
+    return (runner_up - winner).exp()
+
+
+def _centred(values: Tensor) -> Tensor:
+    return values - values.mean(dim=1, keepdim=True)
+
+
+def _flatten(embeddings: Tensor) -> Tensor:
+    """The signed square root at unit length, so that no few channels decide who is a neighbour."""
+    return F.normalize(embeddings.sign() * embeddings.abs().sqrt())
+
+
+def _peaks(values: Tensor) -> Tensor:
+    """For each class, the mean of its largest values: an eighth of an even share of the rows."""
+    rows, classes = values.shape
+    count = min(max(3, rows // (8 * classes)), rows)
+    return values.topk(count, dim=0).values.mean(dim=0).clamp(min=TINY)
