@@ -7,7 +7,7 @@ import yaml
 
 from sfda.errors import InputError, parser_error
 
-DEFAULT = "comet"
+DEFAULT = "auto"
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the folder inside the package; a checkout, beside it.
