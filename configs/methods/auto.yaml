@@ -12,7 +12,7 @@ model:
   predictor:
     class_path: sfda.predictors.EvidencePredictor
     init_args:
-      threshold: 0.43
+      threshold: 0.38
       calm: 0.2
   norm: tapered
 data:

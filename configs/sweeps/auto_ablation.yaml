@@ -14,7 +14,7 @@ variants:
   no graph: {config: auto, model.predictor: EntropyPredictor}
   threshold:
     config: auto
-    grid: {model.threshold: [0.35, 0.5]}
+    grid: {model.threshold: [0.32, 0.44]}
   anchoring:
     config: auto
     grid: {model.memories.evidence.init_args.anchoring: [0.01, 0.2]}

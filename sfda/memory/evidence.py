@@ -15,6 +15,8 @@ TINY = 1e-12
 STALE_SHARE = 1 / 32
 # The length of an image's logits beside its unit embedding, where neighbours are sought.
 LOGIT_WEIGHT = 0.35
+# An image's similarities to about this many others stand in for its embedding in `explained`.
+LANDMARKS = 48
 
 
 class PooledEvidence(Memory):
@@ -37,6 +39,7 @@ class PooledEvidence(Memory):
     support: Tensor  # (rows, K + 1): the second round's evidence, and the smoothed sureness
     full_support: Tensor  # (K + 1,): the values that count as 1
     mean_doubt: Tensor  # ()
+    explained: Tensor  # (): near 1 if each class is one cluster, and no cluster is left over
 
     def __init__(self, anchoring: float = 0.04) -> None:
         super().__init__()
@@ -56,6 +59,7 @@ class PooledEvidence(Memory):
             "support": [rows, classes + 1],
             "full_support": [classes + 1],
             "mean_doubt": [],
+            "explained": [],
         }.items():
             self.register_buffer(name, torch.zeros(shape))
 
@@ -85,13 +89,19 @@ class PooledEvidence(Memory):
     def _spread(self, embeddings: Tensor, logits: Tensor) -> None:
         size, classes = logits.shape
         anchoring = self.anchoring * (1 + (4 * classes / size) ** 2)
-        smooth = self.graph.build(self._place(embeddings, logits), anchoring)
+        points = self._place(embeddings, logits)
+        smooth = self.graph.build(points, anchoring)
         votes = self.votes[:size] = smooth(self._vote(logits))
         self.peaks.copy_(_peaks(votes))
-        support = self.support[:size] = smooth(self._seed(votes, logits))
+        seeds = self._seed(votes, logits)
+        support = self.support[:size] = smooth(seeds)
         # Only the better half of the classes sets the standard, since the others may be absent.
         self.full_support[:-1] = _peaks(support[:, :-1]).topk(classes // 2).values.mean()
         self.full_support[-1] = support[:, -1].quantile(0.75).clamp(min=TINY)
+
+        looks = points[:, :-classes]
+        clusters = smooth(looks @ looks[:: max(1, size // LANDMARKS)].T)
+        self.explained.copy_(_agreement(clusters, seeds[:, :-1], support[:, :-1].argmax(dim=1)))
 
     def _place(self, embeddings: Tensor, logits: Tensor) -> Tensor:
         looks = F.normalize(_flatten(embeddings) - self.centre)
@@ -123,6 +133,13 @@ def doubt(logits: Tensor) -> Tensor:
     """
     winner, runner_up = logits.topk(2).values.T
     return (runner_up - winner).exp()
+
+
+def _agreement(vectors: Tensor, seeds: Tensor, classes: Tensor) -> Tensor:
+    """The mean cosine between each centred vector and that of its class's seeds."""
+    vectors = F.normalize(vectors - vectors.mean(dim=0))
+    prototypes = F.normalize(seeds.square().T @ vectors)
+    return (vectors * prototypes[classes]).sum(dim=1).mean()
 
 
 def _centred(values: Tensor) -> Tensor:
