@@ -17,8 +17,13 @@ INPUTS_FORMAT = 1
 # Settings that change no result, so a run may resume with others.
 FREE_SETTINGS = ("checkpoint_minutes", "report", "wandb", "wandb.*", "data.num_workers",
                  "data.cache_mb", "trainer.*")  # fmt: skip
-BINDING_TRAINER_SETTINGS = ("trainer.m??_epochs", "trainer.m??_steps", "trainer.limit_*",
-                            "trainer.precision", "trainer.fast_dev_run")  # fmt: skip
+BINDING_TRAINER_SETTINGS = (
+    "trainer.max_*",
+    "trainer.min_*",
+    "trainer.limit_*",
+    "trainer.precision",
+    "trainer.fast_dev_run",
+)
 
 
 class RunFolder:

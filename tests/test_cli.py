@@ -98,6 +98,12 @@ def test_own_labeler_and_a_loss_by_name_replace_the_presets(source_folder, targe
     assert f"{100 * results['source_metrics']['h_score']:.1f}" in table
     assert f"{100 * results['metrics']['h_score']:.1f}" in table
 
+    main(["fit", *flags, *command_line(target_images, "run", "comet")])
+    assert "had finished before" in capsys.readouterr().out
+    Path("my_file.py").write_text(Path("my_file.py").read_text().replace("10", "20"))
+    with pytest.raises(InputError, match="the code of your components changed"):
+        Run("fit", [*flags, *command_line(target_images, "run", "comet")]).execute()
+
 
 def test_predict_reads_a_flat_folder_in_order_and_saves_outputs(source_folder, model, tmp_path):
     flat = write_images(tmp_path, ["eel"], 5, shifted=True) / "eel"

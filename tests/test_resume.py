@@ -17,7 +17,7 @@ from helpers import assert_same_run, command_line, short_run, write_images
 
 from sfda import AdaptationModule, InputError, SourceModel, presets
 from sfda.callbacks import Checkpoints
-from sfda.cli.run import Run
+from sfda.cli.run import Run, main
 from sfda.data import ImageLoader, find_images
 from sfda.run_folder import RunFolder
 
@@ -25,7 +25,7 @@ from sfda.run_folder import RunFolder
 class SignalAfter(lightning.Callback):
     """Sends this process a real signal during its n-th batch."""
 
-    def __init__(self, batches, number=signal.SIGTERM):
+    def __init__(self, batches: int, number: int = signal.SIGTERM.value):
         self.left, self.number = batches, number
 
     def on_train_batch_start(self, *_):
@@ -75,6 +75,14 @@ def test_run_resumes_after_every_batch_with_other_workers(arguments, precision):
         args = arguments("pieces", "source", **options, **{"data.num_workers": batch % 2})
         assert attempt(args, SignalAfter(1, signal.SIGUSR1)) == (138 if batch < 5 else 0)
     assert_same_run("pieces", "whole")
+
+
+def test_signal_without_checkpoints_still_exits_non_zero(arguments):
+    callback = {"class_path": "test_resume.SignalAfter", "init_args": {"batches": 1}}
+    options = {"trainer.enable_checkpointing": False, "trainer.callbacks": callback}
+    with pytest.raises(SystemExit, match="143"):
+        main("fit", arguments("run", **options))
+    assert not Path("run/results.json").exists()
 
 
 def test_other_settings_are_refused_and_named(arguments):

@@ -43,6 +43,11 @@ class Checkpoints(Checkpoint):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), self._note)
 
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A frozen run has nothing to save.
+
+    on_predict_start = on_test_start
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         if not pl_module.epoch_ends:  # Otherwise the epoch's scores come first.
             self.on_train_epoch_end(trainer, pl_module)

@@ -1,6 +1,7 @@
 """Running one command in its run folder."""
 
 import hashlib
+import signal
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 from jsonargparse import ActionYesNo
 from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from sfda.callbacks import Checkpoints, Curves, RunWriter, WandbDashboard, WandbOptions
 from sfda.callbacks.checkpoints import Interrupted
@@ -21,6 +22,7 @@ from sfda.modules.trainer_checks import check_trainer
 from sfda.run_folder import RunFolder, binding_settings
 
 TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_model_summary": False}
+_PARSERS: dict[object, LightningArgumentParser] = {}
 
 
 class Parser(LightningArgumentParser):
@@ -53,6 +55,13 @@ class Run(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+    def setup_parser(self, *args: Any) -> None:
+        # Reading the classes' signatures takes as long as a small run, so runs share the parser.
+        if (key := (self.command, self.model_class)) not in _PARSERS:
+            super().setup_parser(*args)
+            _PARSERS[key] = self.parser
+        self.parser = _PARSERS[key]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument
@@ -105,7 +114,8 @@ class Run(LightningCLI):
         folder.check_is_ours()
         if not overwrite:
             folder.check_is_same(self.settings, inputs)
-        if overwrite or not folder.results.exists():
+        self.looked_up = folder.results.exists() and not overwrite
+        if not self.looked_up:
             resume = folder.checkpoint if folder.checkpoint.exists() and not overwrite else None
             # Only once set-up has passed may an earlier run give way to this one.
             self.writer.claim = lambda: folder.start(self.settings, inputs, overwrite)
@@ -124,16 +134,31 @@ class Run(LightningCLI):
             if source.is_relative_to(self.folder.model.resolve()):
                 raise InputError("The source model lies in the run folder. Name another --run_dir.")
             inputs["source model"] = self.model.model.fingerprint()
+            inputs["code of your components"] = _fingerprint_own_code(self.settings)
         return inputs
+
+
+def _fingerprint_own_code(settings: str) -> str:
+    """Changes with the files in which the model's components are defined, ours aside."""
+    named = [
+        value for key, value in binding_settings(settings).items() if key.endswith("class_path")
+    ]
+    modules = {
+        name.rpartition(".")[0] for name in named if not name.startswith(("sfda.", "torch."))
+    }
+    files = [getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules)]
+    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files if file)).hexdigest()
 
 
 def main(command: str, args: list[str]) -> None:
     run = Run(command, args)
     try:
         results = run.execute()
-    except Interrupted:
+    except (Interrupted, SIGTERMException) as stop:
         if run.trainer.is_global_zero:
-            print("Interrupted and saved. The same command carries on.", file=sys.stderr)
-        raise
+            print("Interrupted. Run the same command to finish.", file=sys.stderr)
+        sys.exit(stop.code or 128 + signal.SIGTERM)  # Lightning's would exit with 0.
     if results is not None:
+        if run.looked_up:
+            print("This run had finished before. --overwrite runs it again.")
         print_summary(results, run.folder.path)
