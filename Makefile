@@ -22,6 +22,7 @@ gpu-check: $(BIN)/sfda
 
 bench: $(BIN)/sfda
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/parts.py
 
 format: $(BIN)/sfda
 	$(BIN)/ruff format .

@@ -1,0 +1,74 @@
+"""The speed of single parts: the augmentation, the Gaussian mixture, and a sweep's cell."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from workload import BATCH, Workload
+
+from sfda import Adapter, Outputs, SourceModel
+from sfda.__main__ import set_up_process
+from sfda.cli.run import Run
+from sfda.data import ImageCache, JitterAndWarp
+from sfda.data.rand_augment import RandAugment
+from sfda.models import Architecture
+from sfda.randomness import SampleRng
+
+
+def seconds(work: Callable[[], object], repeats: int = 5) -> float:
+    """The median, after one call that warms up."""
+    laps = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        laps.append(time.perf_counter() - start)
+    return statistics.median(laps[1:])
+
+
+def augmentations() -> None:
+    chunks, rng = torch.rand(BATCH, 3, 224, 224).split(8), SampleRng(0, 0, torch.arange(BATCH))
+    for view in (JitterAndWarp(), RandAugment()):
+        taken = seconds(
+            lambda view=view: [view(x, rng[8 * i : 8 * i + 8], True) for i, x in enumerate(chunks)]
+        )
+        print(f"{type(view).__name__} on {BATCH} images of 224 px: {taken:.3f} s")
+
+
+def mixture() -> None:
+    model = SourceModel.create(Architecture("small_cnn"), [str(name) for name in range(345)])
+    memory = Adapter.from_preset("gmm", model).memories["mixture"]
+    outputs = Outputs.of(torch.randn(BATCH, 345), torch.randn(BATCH, 256))
+    print(
+        f"GMM update and posterior, 345 classes: {seconds(lambda: memory.observe(outputs)):.4f} s"
+    )
+
+
+def sweep_cell(folder: Path) -> None:
+    """A cell of the pseudo-labeling study, in a process that has decoded its images before."""
+    work = Workload(folder, "small_cnn", 9, 188, "cpu", "32", 0)
+    work.write()
+    flags = ["--config=simulated_ce", f"--model.source={work.model}", f"--data.path={work.images}"]
+    flags += [f"--run_dir={folder / 'cell'}", "--overwrite", "--report=false", "--save_model=false"]
+    flags += ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
+    cache, model, images = ImageCache(2048), SourceModel.load(work.model), work.batch()
+
+    def bare_passes() -> None:
+        for _ in range(work.steps):
+            with torch.no_grad():
+                model(images)
+            model(images).logits.sum().backward()
+            model.zero_grad()
+
+    cell, floor = seconds(lambda: Run("fit", flags, cache).execute(), 3), seconds(bare_passes, 3)
+    print(f"A cell of {work.steps * BATCH} digits: {cell:.2f} s; its floor: {floor:.2f} s")
+
+
+if __name__ == "__main__":
+    set_up_process()
+    augmentations()
+    mixture()
+    with tempfile.TemporaryDirectory() as scratch:
+        sweep_cell(Path(scratch))
