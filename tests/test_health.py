@@ -40,6 +40,7 @@ def test_answers_like_the_source_models_are_never_a_collapse(counts, drift):
         ([250, 0, 0, 0, 0], [120, 130, 0, 0, 0], 0.3, "'ant' has taken over"),
         ([250, 0, 0, 0, 0], [60, 20, 20, 20, 130], 0.03, None),  # One class, learnt well.
         ([0, 0, 0, 0, 250], [90, 10, 0, 0, 150], 0.03, None),  # One new class, rejected well.
+        ([0, 55, 4, 0, 190], [6, 4, 5, 5, 230], 0.0, None),  # A new class, some taken for a bee.
         ([120, 130, 0, 0, 0], [60, 60, 30, 30, 70], 0.3, None),  # Only two classes occur.
         ([16, 0, 0, 0, 0], [4, 4, 4, 4, 0], 0.3, None),  # Too few to tell.
     ],
@@ -133,13 +134,16 @@ def test_spread_but_scrambled_answers_raise_the_alarm(model, source_images):
     assert curves.health.signals["class_spread"] > 3.9
 
 
+@pytest.mark.parametrize("preset", ["comet", "auto"])
 @pytest.mark.parametrize(("name", "score_source"), [("bee", True), ("bee", False), ("eel", True)])
-def test_healthy_stream_of_one_class_raises_none(name, score_source, source_folder, tmp_path):
+def test_healthy_stream_of_one_class_raises_none(
+    preset, name, score_source, source_folder, tmp_path
+):
     images = write_images(tmp_path / "images", [name], 160, shifted=False)
     options = {"model.source": source_folder, "model.score_source": score_source, "report": False}
-    results = run("fit", images, "run", "comet", **options)
+    results = run("fit", images, "run", preset, **options)
     assert results["health"]["alarm"] is None
-    if name == "bee":
+    if (preset, name) == ("comet", "bee"):
         assert results["metrics"]["accuracy"] > 0.98
         assert results["updates"]["made"] == 10
 

@@ -24,7 +24,7 @@ WINDOW = 256  # The latest images that the signals describe.
 OPENING = 64  # The first images, whose answers stand in for the source model's if it is not scored.
 FEWEST_ANSWERS, FEWEST_TO_COMPARE = 32, 8
 FAR = 0.1  # A drift beyond which less evidence is asked for.
-ADVICE = "Do not trust this model; if it was trained, try a lower --model.lr."
+ADVICE = "Check the answers before you use them. If the method trains, try a lower --model.lr."
 
 
 class Health:
@@ -82,8 +82,10 @@ class Health:
             reason = "the weights have moved by more than their own length"
         elif updates is not None and (self._progress > 0.5 or not self.trains_source):
             reason = collapse(counts, reference, drift, self.class_names)
-            compared = not reason and "source_agreement" in signals and drift > FAR
-            if compared and contradicts(answers, other[0], len(self.class_names)):
+            # A source model that uses fewer classes has itself failed here, and is no yardstick.
+            narrower = signals["class_spread"] < 1.05 * signals.get("source_class_spread", 0)
+            suspect = not reason and narrower and drift > FAR
+            if suspect and contradicts(answers, other[0], len(self.class_names)):
                 reason = "the answers have lost touch with the source model's"
         if reason and self.alarm is None:
             self.alarm, self.alarm_at = reason, samples
@@ -152,7 +154,8 @@ def collapse(
         )
 
     top = max(range(len(class_names)), key=counts.__getitem__)
-    if took_over(top, counts[:-1], reference[:-1], most=0.75):
+    # A new class may leak into one known class while most of it is rightly rejected.
+    if 3 * counts[top] >= sum(counts) and took_over(top, counts[:-1], reference[:-1], most=0.75):
         return f"the class {class_names[top]!r} has taken over the answers"
     if took_over(-1, counts, reference, most=0.98):
         return "nearly every image is rejected as unknown"
