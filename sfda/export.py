@@ -16,11 +16,11 @@ from sfda.errors import InputError
 from sfda.files import replacing
 from sfda.models import Preprocessing
 from sfda.models.cutting import private_copy
-from sfda.predictors import EntropyPredictor, EntropySplitPredictor, GraphPredictor
+from sfda.predictors import EntropyPredictor, EntropySplitPredictor, EvidencePredictor
 from sfda.types import Outputs, Prediction
 
 FORMAT = 1
-EXPORTABLE = (EntropyPredictor, EntropySplitPredictor, GraphPredictor)
+EXPORTABLE = (EntropyPredictor, EntropySplitPredictor, EvidencePredictor)
 MOST_BYTES = 2 * 10**9  # Of one protocol buffer.
 
 

@@ -72,8 +72,14 @@ def dashboards():
     return ["runs/too_fast/report.html"]
 
 
+def demo_files():
+    return ["runs/demo/demo.png", "runs/mine/results.json"]
+
+
 # For each page: what makes its files, and names some that it must leave behind.
 PAGES = {
+    "docs/concepts.md": list,
+    "docs/components.md": demo_files,
     "docs/dashboards.md": dashboards,
     "docs/your-model.md": your_model,
     "docs/your-data.md": your_data,

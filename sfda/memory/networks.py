@@ -48,7 +48,7 @@ class MeanTeacher(NetworkCopy):
         own, followed = self._weights
         torch._foreach_lerp_(own, followed, 1 - self.momentum)  # type: ignore[arg-type]
         if self._norms[0]:
-            torch._foreach_copy_(*(_statistics(layers) for layers in self._norms))
+            torch._foreach_copy_(_statistics(self._norms[0]), _statistics(self._norms[1]))
 
 
 def _statistics(layers: list[BatchNorm]) -> list[torch.Tensor]:
