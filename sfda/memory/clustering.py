@@ -10,16 +10,23 @@ def k_means(points: Tensor, count: int, iterations: int = 100) -> Tensor:
     >>> k_means(torch.tensor([[0.0], [1.0], [9.0], [11.0]]), 2).tolist()
     [[0.5], [10.0]]
     """
-    centres = points[:count]
-    clusters = torch.arange(len(centres), device=points.device)[:, None]
+    centres = points[:count].clone()
+    closeness = points.new_empty(len(points), len(centres))
+    moving = torch.arange(len(centres), device=points.device)
+    owners = moving.new_full((len(points),), -1)
+    # After a few rounds most clusters have settled, so a round works only on those that have not.
     for _ in range(iterations):
-        closeness = torch.addmm(centres.square().sum(dim=1), points, centres.T, beta=-1, alpha=2)
-        # A product, since scattered sums have no fixed order on a GPU.
-        members = (closeness.argmax(dim=1) == clusters).to(points.dtype)
-        sizes = members.sum(dim=1, keepdim=True)
-        before, centres = centres, torch.where(sizes > 0, members @ points / sizes, centres)
-        if torch.equal(centres, before):
+        moved = centres[moving]
+        closeness[:, moving] = points @ moved.T - moved.square().sum(dim=1) / 2
+        before, owners = owners, closeness.max(dim=1).indices
+        changed = torch.stack([before, owners])[:, before != owners].unique()
+        if not len(moving := changed[changed >= 0]):
             break
+        rows = torch.isin(owners, moving)
+        # A product, since scattered sums have no fixed order on a GPU.
+        members = (owners[rows] == moving[:, None]).to(points.dtype)
+        sizes = members.sum(dim=1, keepdim=True)
+        centres[moving] = torch.where(sizes > 0, members @ points[rows] / sizes, centres[moving])
     return centres
 
 
