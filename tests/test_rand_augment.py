@@ -34,7 +34,7 @@ def by_torchvision(image, name, magnitude):
 
 def by_us(images, names, magnitudes):
     choices = torch.tensor([[OPERATIONS.index(name) for name in own] for own in names])
-    return 255 * RandAugment().apply(
+    return 255 * RandAugment(padding="zeros").apply(
         images / 255, choices, torch.tensor(magnitudes) / 30
     )
 

@@ -22,7 +22,7 @@ model:
           init_args:  # Ours.
             num_ops: 2
             magnitude: 9
-            padding: zeros
+            padding: border
             invert: true
   memories:
     class_bank:

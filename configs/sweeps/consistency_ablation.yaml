@@ -2,7 +2,11 @@
 tasks: tasks/held_out_digits.yaml
 only: usps
 seeds: [0, 1, 2]
-settings: {trainer.max_epochs: 5}
+settings:  # The `faster` settings of consistency_digits.
+  model.pseudo_labeler.temperature: 0.5
+  model.backbone_lr_scale: 10
+  model.loss.consistency.init_args.view.init_args.magnitude: 5
+  trainer.max_epochs: 5
 variants:
   cr:
     <<: &threshold

@@ -1,6 +1,10 @@
 # What the consistency paper leaves open, changed one at a time.
 tasks: tasks/held_out_digits.yaml
-settings: {trainer.max_epochs: 5}
+settings:  # The `faster` settings of consistency_digits.
+  model.pseudo_labeler.temperature: 0.5
+  model.backbone_lr_scale: 10
+  model.loss.consistency.init_args.view.init_args.magnitude: 5
+  trainer.max_epochs: 5
 variants:
   chosen: {}
   frozen_statistics: {model.norm: frozen}
@@ -10,10 +14,6 @@ variants:
   written_after: {model.memories.class_bank.init_args.written: after}
   euclidean: {model.weightings.prototype.init_args.distance: euclidean}
   no_invert: {model.loss.consistency.init_args.view.init_args.invert: false}
-  repeated_edges: {model.loss.consistency.init_args.view.init_args.padding: border}
-  magnitude: {grid: {model.loss.consistency.init_args.view.init_args.magnitude: [4, 14]}}
+  black_edges: {model.loss.consistency.init_args.view.init_args.padding: zeros}
+  magnitude: {grid: {model.loss.consistency.init_args.view.init_args.magnitude: [2, 9]}}
   backbone: {grid: {model.backbone_lr_scale: [0.1, 1]}}
-  preset:
-    model.pseudo_labeler.temperature: 0.1
-    model.backbone_lr_scale: 1
-    trainer.max_epochs: 20

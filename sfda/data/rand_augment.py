@@ -72,7 +72,7 @@ class RandAugment(Augmentation):
         num_ops: int = 2,
         magnitude: float = 9,
         vary: bool = False,
-        padding: Padding = "zeros",
+        padding: Padding = "border",
         invert: bool = True,
     ) -> None:
         if padding not in get_args(Padding):
