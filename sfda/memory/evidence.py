@@ -17,6 +17,8 @@ STALE_SHARE = 1 / 32
 LOGIT_WEIGHT = 0.35
 # An image's similarities to about this many others stand in for its embedding in `explained`.
 LANDMARKS = 48
+# A class whose best members have less evidence than this may be absent, and explains less.
+PRESENT = 0.3
 
 
 class PooledEvidence(Memory):
@@ -96,12 +98,17 @@ class PooledEvidence(Memory):
         seeds = self._seed(votes, logits)
         support = self.support[:size] = smooth(seeds)
         # Only the better half of the classes sets the standard, since the others may be absent.
-        self.full_support[:-1] = _peaks(support[:, :-1]).topk(classes // 2).values.mean()
+        strengths = _peaks(support[:, :-1])
+        self.full_support[:-1] = strengths.topk(classes // 2).values.mean()
         self.full_support[-1] = support[:, -1].quantile(0.75).clamp(min=TINY)
 
         looks = points[:, :-classes]
         clusters = smooth(looks @ looks[:: max(1, size // LANDMARKS)].T)
-        self.explained.copy_(_agreement(clusters, seeds[:, :-1], support[:, :-1].argmax(dim=1)))
+        clusters = F.normalize(clusters - clusters.mean(dim=0))
+        presence = (strengths / self.full_support[0] / PRESENT).clamp(max=1)
+        prototypes = F.normalize(seeds[:, :-1].square().T @ clusters) * presence[:, None]
+        own_prototypes = prototypes[support[:, :-1].argmax(dim=1)]
+        self.explained.copy_((clusters * own_prototypes).sum(dim=1).mean())
 
     def _place(self, embeddings: Tensor, logits: Tensor) -> Tensor:
         looks = F.normalize(_flatten(embeddings) - self.centre)
@@ -133,13 +140,6 @@ def doubt(logits: Tensor) -> Tensor:
     """
     winner, runner_up = logits.topk(2).values.T
     return (runner_up - winner).exp()
-
-
-def _agreement(vectors: Tensor, seeds: Tensor, classes: Tensor) -> Tensor:
-    """The mean cosine between each centred vector and that of its class's seeds."""
-    vectors = F.normalize(vectors - vectors.mean(dim=0))
-    prototypes = F.normalize(seeds.square().T @ vectors)
-    return (vectors * prototypes[classes]).sum(dim=1).mean()
 
 
 def _centred(values: Tensor) -> Tensor:
