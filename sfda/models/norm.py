@@ -211,7 +211,8 @@ class TaperedNormalization(Normalization):
     @torch.no_grad()
     def commit(self, measured: Measured, count: int) -> None:
         if measured:
-            torch._foreach_copy_(*zip(*self._pending, strict=True))
+            buffers, values = zip(*self._pending, strict=True)
+            torch._foreach_copy_(buffers, values)
         self.seen += count
 
     def _layers(self, network: nn.Module) -> list[BatchNorm]:
