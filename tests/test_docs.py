@@ -72,6 +72,12 @@ def dashboards():
     return ["runs/too_fast/report.html"]
 
 
+def consistency():
+    write_images(Path("sketches"), ["dog", "cat"], 10, shifted=True)
+    SourceModel.create(Architecture("small_cnn"), ["cat", "dog"]).save("runs/source/model")
+    return ["runs/offline/report/runs-epochs.png", "runs/online/results.json"]
+
+
 def demo_files():
     return ["runs/demo/demo.png", "runs/mine/results.json"]
 
@@ -80,6 +86,7 @@ def demo_files():
 PAGES = {
     "docs/concepts.md": list,
     "docs/components.md": demo_files,
+    "docs/consistency.md": consistency,
     "docs/dashboards.md": dashboards,
     "docs/your-model.md": your_model,
     "docs/your-data.md": your_data,

@@ -4,6 +4,7 @@ seeds: [0, 1, 2]
 variants:
   statistics_only: {model.loss.consistency: null, trainer.max_epochs: 1}
   preset: {trainer.max_epochs: 5}
+  preset_longer: {trainer.max_epochs: 12, only: usps}
   faster: &faster  # Chosen with the target labels of one seed.
     model.pseudo_labeler.temperature: 0.5
     model.backbone_lr_scale: 10
