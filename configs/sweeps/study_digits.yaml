@@ -4,7 +4,7 @@ only: mnistm
 seeds: [0, 1, 2]
 settings:
   # The streams are a sixth of VisDA's, and the backbone is not pretrained. Chosen with target
-  # labels, so that the oracle levels off within the stream; see study_digits_rates.yaml.
+  # labels, so that the oracle nearly levels off in the stream; see study_digits_rates.yaml.
   model.lr: 3e-3
   model.backbone_lr_scale: 1
 variants:
