@@ -109,7 +109,7 @@ def session_of(file):
     return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
 
-@pytest.mark.parametrize(("preset", "threshold"), [("tent", 0.6), ("auto", None)])
+@pytest.mark.parametrize(("preset", "threshold"), [("tent", 0.6), ("auto", 0.1)])
 def test_exported_model_answers_as_the_adapted_one(model, images, preset, threshold):
     adapter = Adapter.from_preset(preset, model, threshold=threshold)
     stream(adapter, (images ^ 1).split(16))  # An image in auto's graph would tie with its own node.

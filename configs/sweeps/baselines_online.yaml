@@ -7,6 +7,7 @@ settings:
   model.score_source: false  # The first row has it.
 variants:
   source_only: {config: source_only}
+  auto: {config: auto}
   bn: {config: bn, model.predictor.threshold: 0.5}
   tent: {config: tent, model.predictor.threshold: 0.5}
   roid: {config: roid, model.predictor.threshold: 0.5}

@@ -13,3 +13,4 @@ variants:
     config: gmm
     grid: {model.lr: [1e-2, 1e-3]}
   simulated_ce: {config: simulated_ce}
+  auto: {config: auto}
