@@ -10,7 +10,7 @@ variants:
   auto: {config: auto}
   norm:
     config: auto
-    grid: {model.norm: [frozen, running, batch]}
+    grid: {model.norm: [frozen, batch]}
   no graph: {config: auto, model.predictor: EntropyPredictor}
   threshold:
     config: auto
@@ -18,4 +18,4 @@ variants:
   anchoring:
     config: auto
     grid: {model.memories.evidence.init_args.anchoring: [0.01, 0.2]}
-  small reservoir: {config: auto, model.memories.reservoir.init_args.capacity: 512}
+  small reservoir: {config: auto, model.memories.reservoir.init_args.capacity: 256}
