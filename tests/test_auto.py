@@ -13,7 +13,8 @@ from torch import nn
 from sfda import Adapter, presets
 from sfda.memory import Reservoir
 from sfda.memory.graph import NeighbourGraph
-from sfda.models.norm import normalization_for, replace_batch_norms
+from sfda.models.norm import replace_batch_norms
+from sfda.models.tapered import normalization_for
 from sfda.predictors import EvidencePredictor
 from sfda.randomness import SampleRng
 from sfda.ranks import Ranks

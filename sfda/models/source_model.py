@@ -23,8 +23,9 @@ from sfda.models.folder import (
     reading_config,
     write_folder,
 )
-from sfda.models.norm import is_norm_layer, replace_batch_norms, restore_own_shares
+from sfda.models.norm import is_norm_layer, replace_batch_norms
 from sfda.models.preprocessing import Preprocessing, to_unit_range
+from sfda.models.tapered import restore_own_shares
 from sfda.models.wrapping import take_apart
 from sfda.randomness import seeded
 from sfda.types import UNKNOWN, Activations

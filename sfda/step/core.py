@@ -13,7 +13,8 @@ from sfda.losses import Loss
 from sfda.memory.networks import NetworkCopy
 from sfda.method import Method
 from sfda.models import SourceModel
-from sfda.models.norm import Normalization, normalization_for
+from sfda.models.norm import Normalization
+from sfda.models.tapered import normalization_for
 from sfda.predictors import EntropyPredictor
 from sfda.pseudo_labelers import ThresholdLabeler
 from sfda.randomness import SampleRng, seeded
