@@ -27,6 +27,7 @@ from sfda.models import Architecture, SourceModel
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?:.*\n)*?)```$", re.MULTILINE)
+LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 
 
 def run_page(text):
@@ -78,12 +79,33 @@ def consistency():
     return ["runs/offline/report/runs-epochs.png", "runs/online/results.json"]
 
 
+def baselines():
+    consistency()
+    return ["runs/tent/results.json", "runs/shot/results.json"]
+
+
+def domains():
+    consistency()
+    for name in ("webcam", "dslr"):
+        write_images(Path("office31", name), ["dog", "cat"], 6, shifted=name == "dslr")
+    return ["runs/continual/results.json"]
+
+
+def readme():
+    write_images(Path("photos"), ["dog", "cat"], 6, shifted=False)
+    write_images(Path("sketches"), ["dog", "cat", "eel"], 6, shifted=True)
+    return ["runs/adapted/report.html", "runs/new/predictions.csv"]
+
+
 def demo_files():
     return ["runs/demo/demo.png", "runs/mine/results.json"]
 
 
 # For each page: what makes its files, and names some that it must leave behind.
 PAGES = {
+    "README.md": readme,
+    "docs/baselines.md": baselines,
+    "docs/domains.md": domains,
     "docs/concepts.md": list,
     "docs/components.md": demo_files,
     "docs/consistency.md": consistency,
@@ -118,3 +140,14 @@ def test_broken_block_fails_unless_it_is_marked(block):
     run_page(f"<!-- not run: it is broken -->\n```{block}\n```\n")
     with pytest.raises((SystemExit, subprocess.CalledProcessError)):
         run_page(f"```{block}\n```\n")
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, heading in LINK.findall(page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.+)", target.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert heading in anchors, (page.name, path, heading)
