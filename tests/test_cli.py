@@ -105,6 +105,21 @@ def test_own_labeler_and_a_loss_by_name_replace_the_presets(source_folder, targe
         Run("fit", [*flags, *command_line(target_images, "run", "comet")]).execute()
 
 
+def test_swapped_part_inherits_nothing_from_the_presets(source_folder, target_images):
+    def method(*configs, **options):
+        options["model.source"] = source_folder
+        return Run("fit", command_line(target_images, "run", *configs, **options)).model.method
+
+    Path("swap.yaml").write_text("model: {predictor: {class_path: GMMPredictor}}")
+    assert method("comet", "swap.yaml").predictor.threshold is None
+    assert method(**{"model.predictor": "EntropyPredictor"}).predictor.threshold == 0.5
+    assert method("glc", **{"model.predictor": "EntropyPredictor"}).predictor.threshold == 0.55
+    swapped = method("comet", **{"model.loss": {"entropy": "CrossEntropyLoss"}})
+    assert swapped.loss["entropy"].weight == 1
+    flags = {"model.predictor.threshold": 0.2, "model.predictor": "GMMPredictor"}
+    assert method("comet", **flags).predictor.threshold == 0.2
+
+
 def test_predict_reads_a_flat_folder_in_order_and_saves_outputs(source_folder, model, tmp_path):
     flat = write_images(tmp_path, ["eel"], 5, shifted=True) / "eel"
     options = {"model.source": source_folder, "model.threshold": 1, "save_outputs": True}

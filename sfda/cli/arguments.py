@@ -1,6 +1,8 @@
 """Turning our command lines into ones that a stock LightningCLI reads as intended."""
 
 import json
+from collections.abc import Iterator
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,8 +38,35 @@ def prepare(command: str, args: list[str]) -> Arguments:
         paths.insert(0, presets.find_config("source"))
     elif command == "fit" and not any(PARTS & set(model) for model in models.values()):
         paths.insert(0, presets.find_config(presets.DEFAULT))
-    configs = [arg for path in paths for arg in _as_arguments(_with_names_as_text(path))]
-    return Arguments([*configs, *flags], trains_source)
+    configs = [_with_names_as_text(path) for path in paths]
+    for earlier, later in combinations([*configs, *_model_flags(flags)], 2):
+        _forget_swapped(_section(earlier, "model"), _section(later, "model"))
+    contents = [arg for config in configs for arg in _as_arguments(config)]
+    return Arguments([*contents, *flags], trains_source)
+
+
+def _model_flags(flags: list[str]) -> Iterator[dict[str, Any]]:
+    """Each ``--model.*`` flag, as the config that would say the same."""
+    for flag, value in pairwise(flags):
+        if flag.startswith("--model."):
+            tree: Any = _read_as_text(value) if value.startswith("{") else value
+            for key in reversed(flag.removeprefix("--").split(".")):
+                tree = {key: tree}
+            yield tree
+
+
+def _forget_swapped(earlier: dict[str, Any], later: dict[str, Any]) -> None:
+    """Drop the arguments of each part that ``later`` gives another class.
+
+    jsonargparse would hand the new class those whose names it shares, such as a threshold.
+    """
+    for key in earlier.keys() & later.keys():
+        old, new = _section(earlier, key), _section(later, key)
+        paths = old.get("class_path"), new.get("class_path") if new else later[key]
+        if len({path.rpartition(".")[2] for path in paths if isinstance(path, str)}) == 2:
+            old.pop("init_args", None)
+        else:
+            _forget_swapped(old, new)
 
 
 def _named_parts(model: dict[str, Any]) -> list[str]:
