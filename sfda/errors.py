@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from typing import get_args
 
 
 class InputError(ValueError):
@@ -28,6 +29,12 @@ def positive(name: str, value: float) -> float:
     if not value > 0:
         raise InputError(f"{name} must be above 0, got {value}.")
     return value
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Refuse a ``value`` that the Literal type ``choices`` does not list."""
+    if value not in get_args(choices):
+        raise InputError(f"{name} must be one of {get_args(choices)}, got {value!r}.")
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

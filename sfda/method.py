@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
 
 from sfda.component import Memory
-from sfda.errors import InputError, positive, within
+from sfda.errors import InputError, check_choice, positive, within
 from sfda.losses import Loss, Weighting
 from sfda.models.norm import NormMode
 from sfda.models.source_model import Part
@@ -73,8 +73,7 @@ class Method:
         if self.clip_norm is not None:
             positive("clip_norm", self.clip_norm)
         for name, kind in {"norm": NormMode, "trainable": Part, "crop": Crop}.items():
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise InputError(f"{name} must be one of {get_args(kind)}, got {value!r}.")
+            check_choice(name, getattr(self, name), kind)
         roles: list[tuple[type, Iterable[object]]] = [
             (PseudoLabeler, [self.pseudo_labeler]),
             (Loss, self.loss.values()),

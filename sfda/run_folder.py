@@ -86,6 +86,11 @@ class RunFolder:
                 self.curves, self.report, self.config]  # fmt: skip
 
 
+def headline(scores: dict[str, float]) -> str:
+    """The H-score where there are unknown classes, and otherwise the accuracy."""
+    return "h_score" if "h_score" in scores else "accuracy"
+
+
 def binding_settings(config: str) -> dict[str, Any]:
     """The settings in a resolved config that decide the result, under dotted names."""
     return {

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from sfda.callbacks.health import ADVICE, alarm_line
 from sfda.callbacks.panels import PROTOCOLS, SCORES, caveats
+from sfda.run_folder import headline
 
 
 def print_summary(results: dict[str, Any], folder: Path) -> None:
@@ -41,6 +42,6 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
 
 def _print_domain(console: Console, name: str, scores: dict[str, Any]) -> None:
     own, source = scores["metrics"], scores.get("source_metrics")
-    if key := next((key for key in ("h_score", "accuracy") if key in own), None):
+    if (key := headline(own)) in own:
         before = f" (source {100 * source[key]:.1f})" if source else ""
         console.print(f"{name}: {SCORES[key]} {100 * own[key]:.1f}{before}")

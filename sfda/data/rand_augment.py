@@ -1,7 +1,7 @@
 """RandAugment, with its own operations for each image of a batch."""
 
 import math
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import autocontrast, equalize
 
 from sfda.data import image_ops
 from sfda.data.augmentation import Augmentation, Operation, apply_chosen
-from sfda.errors import InputError, within
+from sfda.errors import check_choice, within
 from sfda.randomness import SampleRng
 
 Padding = Literal["zeros", "border", "reflection"]
@@ -75,8 +75,7 @@ class RandAugment(Augmentation):
         padding: Padding = "border",
         invert: bool = True,
     ) -> None:
-        if padding not in get_args(Padding):
-            raise InputError(f"padding must be one of {get_args(Padding)}, got {padding!r}.")
+        check_choice("padding", padding, Padding)
         self.num_ops = int(within("num_ops", num_ops, 1, 100))
         self.magnitude = within("magnitude", magnitude, 0, FULL_MAGNITUDE)
         self.vary, self.padding, self.invert = vary, padding, invert

@@ -12,17 +12,12 @@ import pandas as pd
 from sfda import presets
 from sfda.errors import InputError, some
 from sfda.experiments.sweep_file import short_keys
-from sfda.run_folder import RunFolder, binding_settings, flatten
+from sfda.run_folder import RunFolder, binding_settings, flatten, headline
 
 BASELINE = "source_only"
 SOURCE_GROUPS = {"metrics": "source_metrics", "holdout": "source_holdout"}
 TASK_SETTINGS = ("data.path", "data.classes", "data.split", "data.holdout")
 INCIDENTAL_SETTINGS = ("seed_everything", "model.source", "model.score_source", "save_")
-
-
-def headline(scores: dict[str, float]) -> str:
-    """The H-score where there are unknown classes, and otherwise the accuracy."""
-    return "h_score" if "h_score" in scores else "accuracy"
 
 
 def method_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from sfda import presets
 from sfda.errors import InputError
-from sfda.experiments.results import headline
 from sfda.experiments.sweep_file import (
     ERROR_FILE,
     Cell,
@@ -20,7 +19,7 @@ from sfda.experiments.sweep_file import (
     read_cells,
     shard,
 )
-from sfda.run_folder import RunFolder, binding_settings
+from sfda.run_folder import RunFolder, binding_settings, headline
 
 
 def main(command: str, args: list[str]) -> None:

@@ -1,13 +1,13 @@
 """Dropping the labels that the feature clusters contradict."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sfda.component import Task
-from sfda.errors import InputError
+from sfda.errors import check_choice
 from sfda.losses.base import Weighting
 from sfda.memory import ClassBank
 from sfda.types import Outputs, PseudoLabels
@@ -27,8 +27,7 @@ class PrototypeWeighting(Weighting):
 
     def __init__(self, distance: Distance = "cosine") -> None:
         super().__init__()
-        if distance not in get_args(Distance):
-            raise InputError(f"distance must be one of {get_args(Distance)}, got {distance!r}.")
+        check_choice("distance", distance, Distance)
         self.distance = distance
 
     def setup(self, task: Task) -> None:

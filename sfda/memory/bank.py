@@ -1,13 +1,13 @@
 """The latest feature and prediction of each sample."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sfda.component import Memory, Task
-from sfda.errors import InputError, within
+from sfda.errors import check_choice, within
 from sfda.models import SourceModel
 from sfda.types import Outputs
 
@@ -39,8 +39,7 @@ class FeatureBank(Memory):
         unit_features: bool = True,
     ) -> None:
         super().__init__()
-        if written not in get_args(Written):
-            raise InputError(f"written must be one of {get_args(Written)}, got {written!r}.")
+        check_choice("written", written, Written)
         self.capacity = int(within("capacity", capacity, 1, 2**24))
         self.written, self.refill, self.unit_features = written, refill, unit_features
         self._waiting: Outputs | None = None  # Never outlives a step.
