@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sfda import presets
+from sfda.counting import Counting
 from sfda.errors import InputError
 from sfda.files import check_format, replacing
 from sfda.method import Method
@@ -25,7 +26,7 @@ from sfda.types import Batch, Prediction
 STATE_FORMAT = 1
 
 
-class Adapter(Stepper):
+class Adapter(Stepper, Counting):
     """Answers for each batch of images, then learns from it. ``model`` is adapted in place.
 
     Args:
@@ -43,6 +44,8 @@ class Adapter(Stepper):
         >>> adapter.step(torch.rand(4, 3, 48, 48)).labels.shape
         torch.Size([4])
     """
+
+    counters = ("arrivals",)
 
     def __init__(
         self,
@@ -135,12 +138,6 @@ class Adapter(Stepper):
         resized = self.model.preprocessing.resize(check_images(images))
         ids = self.arrivals + torch.arange(len(resized))
         return Batch(resized, ids, labels).to(self.model.device)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.arrivals)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.arrivals = int(state)
 
     def _state(self) -> dict[str, Any]:
         optimizer = self.optimization.optimizer.state_dict()

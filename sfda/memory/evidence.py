@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfda.component import Memory, Task
+from sfda.counting import Counting
 from sfda.errors import within
 from sfda.memory.graph import NeighbourGraph
 from sfda.memory.reservoir import Reservoir
@@ -21,7 +22,7 @@ LANDMARKS = 48
 PRESENT = 0.3
 
 
-class PooledEvidence(Memory):
+class PooledEvidence(Memory, Counting):
     """Smooths the classifier's votes over a neighbour graph of the "reservoir" memory, twice.
 
     A shifted classifier is noisy on single images, but the backbone still puts a class together.
@@ -32,6 +33,8 @@ class PooledEvidence(Memory):
         anchoring: How far an image holds to its own vote, against its links' weight of about 1.
             It is raised while there are too few images per class for neighbours to share one.
     """
+
+    counters = ("built_at",)
 
     centre: Tensor  # (embedding_dim,)
     bias: Tensor  # (K,): what the shift adds to every image's logits
@@ -124,12 +127,6 @@ class PooledEvidence(Memory):
         faded = self.peaks * (votes / self.peaks).clamp(0, 1) ** 3
         wins = votes == votes.amax(dim=1, keepdim=True)
         return torch.column_stack([faded * wins, 1 - doubt(logits)])
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.built_at)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.built_at = int(state)
 
 
 def doubt(logits: Tensor) -> Tensor:

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from sfda.counting import Counting
 
 # A link that only one of its ends asks for keeps this share of its weight.
 ONE_WAY = 0.25
 
 
-class NeighbourGraph(nn.Module):
+class NeighbourGraph(Counting):
     """Links each point to its 3 to 10 nearest, with the weight cosine³.
 
     Smoothing gives the values Q that stay near their inputs Y and vary little along the links W:
@@ -22,6 +24,8 @@ class NeighbourGraph(nn.Module):
         >>> smooth(torch.arange(8.0)[:, None])[:, 0].round(decimals=1).tolist()
         [1.5, 1.5, 1.5, 1.5, 5.5, 5.5, 5.5, 5.5]
     """
+
+    counters = ("size",)
 
     points: Tensor  # (capacity, width); the first `size` are in use
     reach: Tensor  # (capacity,): the similarity of each point's last neighbour
@@ -66,12 +70,6 @@ class NeighbourGraph(nn.Module):
     @property
     def _neighbours(self) -> int:
         return min(max(3, round(0.3 * self.size**0.5)), 10, self.size)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.size)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.size = int(state)
 
 
 def _weight(similarities: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sfda.component import Memory, Task
+from sfda.counting import Counting
 from sfda.errors import within
 from sfda.types import Outputs
 
@@ -11,7 +12,7 @@ from sfda.types import Outputs
 ROWS_PER_CLASS, FEWEST_ROWS, MOST_ROWS = 8, 2048, 4096
 
 
-class Reservoir(Memory):
+class Reservoir(Memory, Counting):
     """The embeddings and logits of a uniform sample of the stream (Vitter's algorithm R).
 
     A ring of the latest samples would forget every class but the last of a sorted stream.
@@ -21,6 +22,8 @@ class Reservoir(Memory):
         horizon: In capacities, the stream's length beyond which old rows fade instead of keeping
             their fair share.
     """
+
+    counters = ("seen", "written")
 
     embeddings: Tensor  # (rows, embedding_dim), of which the first `size` are in use
     logits: Tensor  # (rows, K)
@@ -53,9 +56,3 @@ class Reservoir(Memory):
         taken, samples = places.to(self.logits.device, non_blocking=True)
         self.embeddings[taken] = outputs.embeddings[samples]
         self.logits[taken] = outputs.logits[samples]
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.seen, self.written])
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.seen, self.written = state.tolist()

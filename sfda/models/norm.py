@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from sfda.counting import Counting
 from sfda.errors import InputError
 from sfda.ranks import Ranks
 
@@ -82,13 +83,14 @@ def is_norm_layer(module: nn.Module) -> bool:
     )
 
 
-class Normalization(nn.Module):
+class Normalization(Counting):
     """Applies a norm mode, and moves the stored statistics towards the target's.
 
     A pass only measures statistics. They are stored by ``commit``, once its outputs have proved
     finite. A batch of one has no statistics of its own, so it is normalised as in "running".
     """
 
+    counters = ("seen",)
     most_images = MOST_IMAGES
 
     def __init__(self, mode: NormMode) -> None:
@@ -159,12 +161,6 @@ class Normalization(nn.Module):
 
     def _rate(self, count: int) -> float:
         return min(1.0, count / min(max(self.seen + count, FEWEST_IMAGES), self.most_images))
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.seen)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.seen = int(state)
 
 
 def batch_norms(network: nn.Module) -> list[BatchNorm]:
