@@ -8,11 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import load_images
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics.pairwise import cosine_similarity
 from torch import nn
 
 from sfda import Adapter, presets
-from sfda.memory import Reservoir
+from sfda.memory import PooledEvidence, Reservoir
 from sfda.memory.graph import NeighbourGraph
+from sfda.memory.likeness import Likeness
 from sfda.models.norm import replace_batch_norms
 from sfda.models.tapered import normalization_for
 from sfda.predictors import EvidencePredictor
@@ -110,8 +114,49 @@ def test_smoothing_solves_the_stated_equation():
     links = cosines**3 * ((asks & asks.T) + 0.25 * (asks ^ asks.T))
     anchor, inputs = 0.1 * links.sum() / 12, np.arange(24.0).reshape(12, 2)
     expected = np.linalg.solve(np.diag(links.sum(1) + anchor) - links, anchor * inputs)
-    smooth = NeighbourGraph(20, 5).build(points, 0.1)
+    smooth = NeighbourGraph(20).build(points @ points.T, 0.1)
     np.testing.assert_allclose(smooth(torch.tensor(inputs).float()), expected, rtol=1e-4)
+
+
+def cosines_about_the_mean(queries, embeddings):
+    def flat(rows):
+        roots = np.sign(rows) * np.abs(rows) ** 0.5
+        return roots / np.linalg.norm(roots, axis=1, keepdims=True)
+
+    rows = flat(embeddings.double().numpy())
+    return cosine_similarity(flat(queries.double().numpy()) - rows.mean(0), rows - rows.mean(0))
+
+
+@given(st.integers(0, 99), st.integers(1, 8), st.sampled_from([0, 3, 30]))
+def test_renewed_cosines_equal_fresh_ones_after_many_changes(seed, per_change, common):
+    """``common`` is what all embeddings share; at 30 they are as alike as a fixed camera's."""
+    torch.manual_seed(seed)
+    likeness, embeddings = Likeness(20, 32), common + torch.randn(16, 32)
+    likeness.renew(torch.arange(16), embeddings, 16)
+    for _ in range(40):
+        places = torch.randperm(16)[:per_change]
+        embeddings[places] = common + torch.randn(per_change, 32)
+        cosines = likeness.renew(places, embeddings[places], 16)
+    queries = common + torch.randn(3, 32)
+    np.testing.assert_allclose(cosines, cosines_about_the_mean(embeddings, embeddings), atol=1e-4)
+    expected = cosines_about_the_mean(queries, embeddings)
+    np.testing.assert_allclose(likeness(queries, 16), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 50])
+def test_graph_sees_every_row_that_the_reservoir_replaced(batch_size):
+    logits, embeddings, _ = clusters([0, 1, 2], count=300)
+    evidence = PooledEvidence()
+    for _ in stream(evidence, logits, embeddings, batch_size, reservoir=Reservoir(96)):
+        if evidence.built_at == evidence.reservoir.written:
+            kept = evidence.reservoir.embeddings[: evidence.reservoir.size].clone()
+            found = evidence.likeness(embeddings[:4], len(kept))
+    np.testing.assert_allclose(found, cosines_about_the_mean(embeddings[:4], kept), atol=1e-4)
+
+
+def test_a_stream_of_one_image_gets_its_class():
+    logits, embeddings, labels = clusters([2], count=1, lead=5)
+    assert answers(logits.repeat(200, 1), embeddings.repeat(200, 1)).unique() == labels
 
 
 def test_reservoir_keeps_each_part_of_the_stream_whatever_the_batch_size():

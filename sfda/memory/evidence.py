@@ -8,6 +8,7 @@ from sfda.component import Memory, Task
 from sfda.counting import Counting
 from sfda.errors import within
 from sfda.memory.graph import NeighbourGraph
+from sfda.memory.likeness import Likeness
 from sfda.memory.reservoir import Reservoir
 from sfda.types import Outputs
 
@@ -36,9 +37,9 @@ class PooledEvidence(Memory, Counting):
 
     counters = ("built_at",)
 
-    centre: Tensor  # (embedding_dim,)
     bias: Tensor  # (K,): what the shift adds to every image's logits
     scale: Tensor  # (): the mean of the largest logit without it
+    leanings: Tensor  # (rows, K): the direction of each image's logits, without it
     votes: Tensor  # (rows, K): after the first round
     peaks: Tensor  # (K,): the votes of each class's best members
     support: Tensor  # (rows, K + 1): the second round's evidence, and the smoothed sureness
@@ -54,11 +55,11 @@ class PooledEvidence(Memory, Counting):
     def setup(self, task: Task) -> None:
         self.reservoir = task.memory("reservoir", Reservoir)
         (rows, width), classes = self.reservoir.embeddings.shape, task.num_classes
-        self.graph = NeighbourGraph(rows, width + classes)
+        self.likeness, self.graph = Likeness(rows, width), NeighbourGraph(rows)
         for name, shape in {
-            "centre": [width],
             "bias": [classes],
             "scale": [],
+            "leanings": [rows, classes],
             "votes": [rows, classes],
             "peaks": [classes],
             "support": [rows, classes + 1],
@@ -69,33 +70,36 @@ class PooledEvidence(Memory, Counting):
             self.register_buffer(name, torch.zeros(shape))
 
     def observe(self, outputs: Outputs) -> None:
-        size, written = self.reservoir.size, self.reservoir.written
-        if written - self.built_at >= STALE_SHARE * size:
-            self.built_at = written
-            embeddings, logits = self.reservoir.embeddings[:size], self.reservoir.logits[:size]
-            self._calibrate(embeddings, logits)
-            self._spread(embeddings, logits)
+        size, new = self.reservoir.size, self.reservoir.written - self.built_at
+        if new >= STALE_SHARE * size:
+            self.built_at += new
+            places, logits = self.reservoir.latest(new), self.reservoir.logits[:size]
+            self._calibrate(logits)
+            self._spread(
+                self.likeness.renew(places, self.reservoir.embeddings[places], size), logits
+            )
 
     def forward(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Give the evidence (batch, K) and the sureness (batch,), relative to the stream's best."""
-        smooth = self.graph.attach(self._place(outputs.embeddings, outputs.logits))
+        looks = self.likeness(outputs.embeddings, self.graph.size)
+        smooth = self.graph.attach(self._add_leanings(looks, self._lean(outputs.logits)))
         votes = smooth(self._vote(outputs.logits), self.votes)
         support = smooth(self._seed(votes, outputs.logits), self.support) / self.full_support
         return support[:, :-1].clamp(min=TINY), support[:, -1].clamp(min=0)
 
-    def _calibrate(self, embeddings: Tensor, logits: Tensor) -> None:
-        self.centre.copy_(_flatten(embeddings).mean(dim=0))
+    def _calibrate(self, logits: Tensor) -> None:
         # A lead beyond the spread between images is no bias, but a class that fills the stream.
         spread, mean = torch.std_mean(_centred(logits), dim=0, correction=0)
         self.bias.copy_(mean.clamp(-spread, spread))
         self.scale.copy_(_centred(logits - self.bias).amax(dim=1).mean().clamp(min=TINY))
         self.mean_doubt.copy_(doubt(logits).mean())
 
-    def _spread(self, embeddings: Tensor, logits: Tensor) -> None:
+    def _spread(self, looks: Tensor, logits: Tensor) -> None:
         size, classes = logits.shape
         anchoring = self.anchoring * (1 + (4 * classes / size) ** 2)
-        points = self._place(embeddings, logits)
-        smooth = self.graph.build(points, anchoring)
+        landmarks = looks[:: max(1, size // LANDMARKS)].clone().T
+        leanings = self.leanings[:size] = self._lean(logits)
+        smooth = self.graph.build(self._add_leanings(looks, leanings), anchoring)
         votes = self.votes[:size] = smooth(self._vote(logits))
         self.peaks.copy_(_peaks(votes))
         seeds = self._seed(votes, logits)
@@ -105,18 +109,22 @@ class PooledEvidence(Memory, Counting):
         self.full_support[:-1] = strengths.topk(classes // 2).values.mean()
         self.full_support[-1] = support[:, -1].quantile(0.75).clamp(min=TINY)
 
-        looks = points[:, :-classes]
-        clusters = smooth(looks @ looks[:: max(1, size // LANDMARKS)].T)
+        clusters = smooth(landmarks)
         clusters = F.normalize(clusters - clusters.mean(dim=0))
         presence = (strengths / self.full_support[0] / PRESENT).clamp(max=1)
         prototypes = F.normalize(seeds[:, :-1].square().T @ clusters) * presence[:, None]
         own_prototypes = prototypes[support[:, :-1].argmax(dim=1)]
         self.explained.copy_((clusters * own_prototypes).sum(dim=1).mean())
 
-    def _place(self, embeddings: Tensor, logits: Tensor) -> Tensor:
-        looks = F.normalize(_flatten(embeddings) - self.centre)
-        leanings = F.normalize(_centred(logits - self.bias))
-        return F.normalize(torch.cat([looks, LOGIT_WEIGHT * leanings], dim=1))
+    def _lean(self, logits: Tensor) -> Tensor:
+        return F.normalize(_centred(logits - self.bias))
+
+    def _add_leanings(self, looks: Tensor, leanings: Tensor) -> Tensor:
+        """Turn the cosines of embeddings into those of embeddings and logits together, in place."""
+        share = 1 / (1 + LOGIT_WEIGHT**2)
+        return looks.addmm_(
+            leanings, self.leanings[: looks.shape[1]].T, beta=share, alpha=1 - share
+        )
 
     def _vote(self, logits: Tensor) -> Tensor:
         """Probabilities above chance, whatever the size of the model's logits."""
@@ -141,11 +149,6 @@ def doubt(logits: Tensor) -> Tensor:
 
 def _centred(values: Tensor) -> Tensor:
     return values - values.mean(dim=1, keepdim=True)
-
-
-def _flatten(embeddings: Tensor) -> Tensor:
-    """The signed square root at unit length, so that no few channels decide who is a neighbour."""
-    return F.normalize(embeddings.sign() * embeddings.abs().sqrt())
 
 
 def _peaks(values: Tensor) -> Tensor:

@@ -20,45 +20,48 @@ class NeighbourGraph(Counting):
 
     Example:
         >>> points = torch.eye(2).repeat_interleave(4, dim=0)  # Two clusters of four.
-        >>> smooth = NeighbourGraph(8, 2).build(points, anchoring=0.001)
+        >>> smooth = NeighbourGraph(8).build(points @ points.T, anchoring=0.001)
         >>> smooth(torch.arange(8.0)[:, None])[:, 0].round(decimals=1).tolist()
         [1.5, 1.5, 1.5, 1.5, 5.5, 5.5, 5.5, 5.5]
     """
 
     counters = ("size",)
 
-    points: Tensor  # (capacity, width); the first `size` are in use
     reach: Tensor  # (capacity,): the similarity of each point's last neighbour
     anchor: Tensor  # (): λ
 
-    def __init__(self, capacity: int, width: int) -> None:
+    def __init__(self, capacity: int) -> None:
         super().__init__()
         self.size = 0
-        self.register_buffer("points", torch.zeros(capacity, width))
         self.register_buffer("reach", torch.zeros(capacity))
         self.register_buffer("anchor", torch.zeros(()))
 
-    def build(self, points: Tensor, anchoring: float) -> Callable[[Tensor], Tensor]:
-        """Link unit vectors, and give the map from Y to Q. λ is ``anchoring`` mean degrees."""
-        self.size = len(points)
-        self.points[: self.size] = points
-        similarities = (points @ points.T).fill_diagonal_(-1)
-        nearest, others = similarities.topk(self._neighbours)
+    def build(self, cosines: Tensor, anchoring: float) -> Callable[[Tensor], Tensor]:
+        """Link points, and give the map from Y to Q. λ is ``anchoring`` mean degrees.
+
+        The square ``cosines`` is overwritten: first by the system, and then by its factor.
+        """
+        self.size = len(cosines)
+        nearest, others = cosines.fill_diagonal_(-1).topk(self._neighbours)
         self.reach[: self.size] = nearest[:, -1]
-        asked = similarities.zero_().scatter_(1, others, _weight(nearest))
-        back = asked.T.contiguous()
-        links = asked.minimum(back).lerp_(asked.maximum(back), ONE_WAY)
+        points = torch.arange(self.size, device=others.device)
+        mutual = (others[others] == points[:, None, None]).any(dim=2)
+        shares = _weight(nearest) * torch.where(mutual, 1 / 2, ONE_WAY)  # Of each end that asks.
+        system = cosines.zero_().scatter_(1, others, -shares).T.scatter_add_(1, others, -shares)
 
-        degrees = links.sum(dim=1)
+        degrees = -system.sum(dim=0)
         self.anchor.copy_(anchoring * degrees.mean())
-        system = links.neg_()
         system.diagonal().add_(degrees + self.anchor)
-        factor = torch.linalg.cholesky_ex(system).L
-        return lambda inputs: self.anchor * inputs.cholesky_solve(factor)
+        # Transposed, it lies as LAPACK wants it. `cholesky_solve` would copy it for each call.
+        factor, _ = torch.linalg.cholesky_ex(
+            system, out=(system, points.new_empty((), dtype=torch.int))
+        )
+        solve = torch.linalg.solve_triangular
+        return lambda y: self.anchor * solve(factor.T, solve(factor, y, upper=False), upper=True)
 
-    def attach(self, points: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    def attach(self, cosines: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """Give the map from outside points' Y, and the graph's Q, to their Q. No state changes."""
-        nearest, others = (points @ self.points[: self.size].T).topk(self._neighbours)
+        nearest, others = cosines.topk(self._neighbours)
         links = _weight(nearest) * torch.where(nearest >= self.reach[others], 1, ONE_WAY)
 
         def smooth(inputs: Tensor, smoothed: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Reservoir(Memory, Counting):
 
     embeddings: Tensor  # (rows, embedding_dim), of which the first `size` are in use
     logits: Tensor  # (rows, K)
+    stamps: Tensor  # (rows,): the count of `written` with which each was filled
 
     def __init__(self, capacity: int | None = None, horizon: float = 8.0) -> None:
         super().__init__()
@@ -38,6 +39,7 @@ class Reservoir(Memory, Counting):
         rows = self.capacity or min(max(ROWS_PER_CLASS * task.num_classes, FEWEST_ROWS), MOST_ROWS)
         self.register_buffer("embeddings", torch.zeros(rows, task.model.embedding_dim))
         self.register_buffer("logits", torch.zeros(rows, task.num_classes))
+        self.register_buffer("stamps", torch.zeros(rows, dtype=torch.long))
 
     @property
     def size(self) -> int:
@@ -56,3 +58,8 @@ class Reservoir(Memory, Counting):
         taken, samples = places.to(self.logits.device, non_blocking=True)
         self.embeddings[taken] = outputs.embeddings[samples]
         self.logits[taken] = outputs.logits[samples]
+        self.stamps.index_fill_(0, taken, self.written)
+
+    def latest(self, count: int) -> Tensor:
+        """Index the ``count`` newest rows. They cover the latest ``count`` writes."""
+        return self.stamps.argsort(descending=True, stable=True)[: min(count, self.size)]
