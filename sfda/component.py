@@ -52,6 +52,14 @@ class Component(nn.Module):
     surveys: Literal["never", "once", "every_epoch"] = "never"
     """When it wants a frozen pass over all images, ahead of an epoch."""
 
+    row_wise: bool = False
+    """For a labeler or loss: whether a row's label, or gradient, ignores the student's outputs for
+    other rows, and ``forward`` changes no state. A subclass must say so again."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.row_wise = vars(cls).get("row_wise", False)
+
     def setup(self, task: Task) -> None:
         """Make buffers and layers, and ask for memories."""
 

@@ -12,6 +12,7 @@ from sfda import Adapter, SourceModel, presets
 from sfda.models.norm import replace_batch_norms
 from sfda.pseudo_labelers import MeanTeacherLabeler
 from sfda.ranks import Ranks
+from sfda.step import passes
 from sfda.types import Batch
 
 
@@ -49,6 +50,7 @@ if __name__ == "__main__":
     ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     placement = {"trainer.devices": devices, "trainer.num_nodes": ranks.size // devices}
+    passes.PART_PIXELS = 4 * 16 * 16  # The one process that these are compared with makes no parts.
     for preset in presets.method_names():
         run_preset(preset, source, images, out, **placement, **{"trainer.accelerator": accelerator})
     for norm in ("frozen", "batch", "running") if accelerator == "cpu" else ():

@@ -11,11 +11,12 @@ from helpers import load_images, same_state
 
 from sfda import Adapter, InputError, Outputs, PseudoLabels
 from sfda.data import JitterAndWarp
-from sfda.losses import ContrastiveLoss, CrossEntropyLoss, Loss
+from sfda.losses import ContrastiveLoss, CrossEntropyLoss, EntropySeparationLoss, Loss
 from sfda.models import SourceModel
-from sfda.pseudo_labelers import MeanTeacherLabeler, PseudoLabeler
+from sfda.pseudo_labelers import MeanTeacherLabeler, PseudoLabeler, SimulatedLabeler
 from sfda.randomness import SampleRng
 from sfda.step import passes
+from sfda.types import Batch
 
 
 class Scripted(PseudoLabeler):
@@ -65,6 +66,61 @@ def test_comet_step_equals_the_plain_computation(model, images, monkeypatch):
     torch.testing.assert_close(step.losses, terms, atol=1e-5, rtol=1e-4)
     expected = {n: w.grad for n, w in plain.named_parameters() if w.requires_grad}
     torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)
+
+
+def gradients_of_a_step(adapter, batch):
+    """The step, its gradients, and the most rows whose graph was alive at once."""
+    gradients, alive, most = {}, [], []
+
+    def count(module, inputs, output):
+        if output.requires_grad:
+            alive.append(len(output))
+            most.append(sum(alive))
+            output.register_hook(lambda _: alive.clear())
+
+    def keep(loss):
+        loss.backward()
+        gradients.update({n: w.grad for n, w in adapter.named_parameters() if w.requires_grad})
+        return True
+
+    adapter.model.head.register_forward_hook(count)
+    return adapter.adapt(batch, keep), gradients, max(most)
+
+
+@pytest.mark.parametrize("labeler", [SimulatedLabeler(0.5, 0.8), MeanTeacherLabeler(0.6, 0.8)])
+def test_parts_give_the_gradient_of_the_whole_batch(model, target_images, monkeypatch, labeler):
+    images, labels = load_images(target_images)
+    batch = Batch(images, torch.arange(len(images)), labels.index_fill(0, torch.tensor(3), -1))
+    loss = {"a": CrossEntropyLoss(), "b": EntropySeparationLoss(0.3)}
+    adapter = Adapter(model, num_samples=len(images), pseudo_labeler=deepcopy(labeler), loss=loss)
+    adapter.survey([batch], 0, 0.0)
+    whole, expected, all_rows = gradients_of_a_step(deepcopy(adapter), batch)
+    monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
+    step, gradients, part_rows = gradients_of_a_step(adapter, batch)
+    assert part_rows <= 5 < all_rows / 2
+    torch.testing.assert_close(step.outputs.logits, whole.outputs.logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(step.losses, whole.losses)
+    torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_a_subclass_that_couples_rows_is_not_taken_in_parts(model, images, monkeypatch):
+    class Balanced(CrossEntropyLoss):
+        def forward(self, outputs, pseudo):
+            return super().forward(outputs, pseudo) + outputs.probs.mean(dim=0).square().sum()
+
+    monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
+    adapter = Adapter(model, pseudo_labeler=MeanTeacherLabeler(1, 1), loss=Balanced())
+    assert gradients_of_a_step(adapter, adapter.as_batch(images))[2] == len(images)
+
+
+def test_parts_of_a_non_finite_batch_leave_no_gradient_behind(model, images, monkeypatch):
+    monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
+    adapter = Adapter(model, pseudo_labeler=MeanTeacherLabeler(1, 1), loss=CrossEntropyLoss())
+    spared, bad = deepcopy(adapter), adapter.as_batch(images / 255)
+    bad.images[0] = torch.nan
+    assert adapter.adapt(bad, adapter.optimization.optimize).update == "non-finite"
+    adapter.step(images[:3]), spared.step(images[:3])
+    assert same_state(model.state_dict(), spared.model.state_dict())
 
 
 def test_abstained_rows_get_neither_a_view_nor_a_gradient(model, images):

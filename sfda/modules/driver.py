@@ -99,8 +99,10 @@ class StepModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         batch, epoch = self._as_batch(batch), self.current_epoch
         if batch_idx == 0 and self.adapter.surveyors(epoch):
-            steps = self.frozen_pass(self.trainer.train_dataloader)  # type: ignore[arg-type]
-            self.adapter.survey(steps, epoch, self._progress_after(0))
+            batches = self.trainer.train_dataloader.in_order()  # type: ignore[union-attr]
+            self.adapter.survey(
+                (each.to(self.device) for each in batches), epoch, self._progress_after(0)
+            )
         progress = self._progress_after(batch_idx + 1)
         self.last_step = self.adapter.adapt(batch, self._optimize, epoch, progress)
         self.epoch_ends = batch_idx + 1 == self.trainer.num_training_batches

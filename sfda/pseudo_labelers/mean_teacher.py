@@ -24,6 +24,8 @@ class MeanTeacherLabeler(PseudoLabeler):
         ([1, 0, 2], [1.0, 0.0, 1.0])
     """
 
+    row_wise = True
+
     def __init__(self, known_below: float = 0.25, unknown_above: float = 0.75) -> None:
         super().__init__()
         self.known_below = within("known_below", known_below, 0, 1)

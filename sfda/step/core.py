@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import cast
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,9 @@ from sfda.types import Activations, Batch, Outputs, Prediction, PseudoLabels, St
 
 Optimize = Callable[[Tensor], bool]
 """Makes an update from a loss, and tells whether it was finite and therefore made."""
+
+Copies = dict[str, Any]
+"""The outputs of the teacher and of the frozen source, under their names in ``Outputs``."""
 
 
 class Stepper(nn.Module):
@@ -75,17 +79,19 @@ class Stepper(nn.Module):
         """Predict the batch, then learn from it."""
         passes = self._passes(batch, epoch, self.method.crop == "random", progress)
         with torch.autocast(passes.device.type, enabled=False), torch.no_grad():
+            self._reveal(batch.labels)
             outputs, candidates = self._forward(passes)
             seen = replace(outputs, augmented=None).map(Tensor.detach)
             if not finite_rows(seen).all():
-                return replace(self._answer(seen, batch), update="non-finite")
+                return Step(
+                    seen, self._predict(seen), batch.labels, self._source(seen), update="non-finite"
+                )
 
             self.normalization.commit(passes.measured, len(batch.ids))
-            self._reveal(batch.labels)
             for component in self.components:
                 component.observe(seen)
 
-            step = self._answer(seen, batch)
+            answer, source_answer = self.predictor(seen), self._source(seen)
             pseudo = self._label(seen)
             for component in self.components:
                 component.observe_labels(seen, pseudo)
@@ -93,7 +99,7 @@ class Stepper(nn.Module):
             losses, update = self._learn(outputs, pseudo, candidates, passes, optimize)
             for component in self.components:
                 component.after_step(self.model)
-        return replace(step, pseudo=pseudo, losses=losses, update=update)
+        return Step(seen, answer, batch.labels, source_answer, pseudo, losses, update)
 
     @torch.no_grad()
     def infer(self, batch: Batch) -> Step:
@@ -101,7 +107,7 @@ class Stepper(nn.Module):
         passes = self._passes(batch)
         with torch.autocast(passes.device.type, enabled=False):
             copies = self._run_copies(passes, self.predictor.memories(), None)
-            outputs = replace(passes(self.model), **copies)  # type: ignore[arg-type]
+            outputs = replace(passes(self.model), **copies)
             return Step(outputs, self._predict(outputs), batch.labels)
 
     def surveyors(self, epoch: int) -> list[Component]:
@@ -110,9 +116,10 @@ class Stepper(nn.Module):
         return [component for component in self.components if component.surveys in due]
 
     @torch.no_grad()
-    def survey(self, steps: Iterable[Step], epoch: int, progress: float) -> None:
-        """Hand those components the frozen pass, whose ``steps`` come in the order of the ids."""
-        rows = [(step.outputs.logits.clone(), step.outputs.features.clone()) for step in steps]
+    def survey(self, batches: Iterable[Batch], epoch: int, progress: float) -> None:
+        """Hand those components a frozen pass over ``batches``, in the order of the ids."""
+        found = (self._passes(batch)(self.model) for batch in batches)
+        rows = [(outputs.logits.clone(), outputs.features.clone()) for outputs in found]
         logits, features = (torch.cat(part).nan_to_num(0, 0, 0) for part in zip(*rows, strict=True))
         ids = torch.arange(len(logits))
         rng = SampleRng(self.seed, epoch, ids)
@@ -147,26 +154,45 @@ class Stepper(nn.Module):
             chosen = self.pseudo_labeler.preselect(passes.ids, copies.get("teacher"))
         rows = torch.full((len(passes.ids),), self.plan.trains) if chosen is None else chosen.cpu()
         if chosen is not None and rows.any():
-            outputs = self._forward_chosen(passes, rows)
+            outputs = self._forward_chosen(passes, rows, copies)
         else:
             with torch.set_grad_enabled(self.plan.trains_plain_view and chosen is None):
                 outputs = passes(self.model, self.normalization)
-        return replace(outputs, **copies), rows  # type: ignore[arg-type]
+        return replace(outputs, **copies), rows
 
-    def _forward_chosen(self, passes: Passes, rows: Tensor) -> Outputs:
+    def _forward_chosen(self, passes: Passes, rows: Tensor, copies: Copies) -> Outputs:
         """Give gradient, and a view, to the rows that the labeler chose ahead of the student."""
-        rest = None if rows.all() else passes(self.model, rows=~rows)
+        done = [] if rows.all() else [passes(self.model, rows=~rows)]
+        if self._row_wise:
+            self.optimization.optimizer.zero_grad()  # Those of a batch that made no update.
+            rows, *early = passes.parts(rows)
+            done += [self._differentiate(passes, part, copies) for part in early]
         with torch.enable_grad():
             if self.plan.view is None:
                 outputs = passes(self.model, rows=rows)
             else:
                 outputs = passes.with_view(self.model, rows, self.plan.view)
-            names = Activations._fields if rest else ()
-            return replace(outputs, **{n: getattr(outputs, n) + getattr(rest, n) for n in names})
+            return replace(
+                outputs,
+                **{
+                    name: sum((getattr(other, name) for other in done), getattr(outputs, name))
+                    for name in Activations._fields
+                },
+            )
+
+    def _differentiate(self, passes: Passes, part: Tensor, copies: Copies) -> Outputs:
+        """Take a part's gradient at once, and free its graph. The other rows stand as zeros."""
+        with torch.enable_grad():
+            outputs = replace(passes(self.model, rows=part), **copies)
+        seen = outputs.map(Tensor.detach)
+        pseudo = self._label(seen)
+        with torch.enable_grad():
+            self.optimization.accumulate(_total(self.loss_terms(outputs, pseudo)))
+        return seen
 
     def _run_copies(
         self, passes: Passes, wanted: Iterable[Component], normalization: Normalization | None
-    ) -> dict[str, Outputs]:
+    ) -> Copies:
         modes = {"teacher": normalization, "source": None}
         return {
             name: passes(memory.network, modes[name])
@@ -195,7 +221,7 @@ class Stepper(nn.Module):
         self.optimization.schedule(passes.progress)
         # Looking at `due` would make the host wait for a GPU. There, a NaN calls the update off
         # in the check that `optimize` makes anyway.
-        made = optimize(torch.stack(list(terms.values())).sum() + torch.where(due, 0, torch.nan))
+        made = optimize(_total(terms) + torch.where(due, 0, torch.nan))
         losses = {name: term.detach() for name, term in terms.items()}
         return (losses, "made") if made else ({}, "non-finite" if due else "none")
 
@@ -203,6 +229,11 @@ class Stepper(nn.Module):
     def _may_drop_rows(self) -> bool:
         # With frozen statistics, no sample affects another.
         return self.plan.selected_only and self.normalization.mode == "frozen"
+
+    @cached_property
+    def _row_wise(self) -> bool:
+        parts = [self.pseudo_labeler, *self.weightings.values(), *self.losses.values()]
+        return self.plan.view is None and all(part.row_wise for part in parts)
 
     def _reveal(self, labels: Tensor | None) -> None:
         for oracle in (component for component in self.components if component.oracle):
@@ -217,12 +248,12 @@ class Stepper(nn.Module):
         return pseudo
 
     def _predict(self, outputs: Outputs) -> Prediction:
+        """Predict outputs that may not be finite."""
         cleaned = outputs.map(lambda values: values.nan_to_num(0, 0, 0))
         return reject_others(self.predictor(cleaned), finite_rows(outputs), outputs.num_classes)
 
-    def _answer(self, outputs: Outputs, batch: Batch) -> Step:
-        source = self.baseline(outputs) if self.baseline else None
-        return Step(outputs, self._predict(outputs), batch.labels, source)
+    def _source(self, outputs: Outputs) -> Prediction | None:
+        return self.baseline(outputs) if self.baseline else None
 
     def _make_baseline(self, wiring: Wiring) -> SourceBaseline:
         origin: Origin = "copy"
@@ -239,3 +270,7 @@ class Stepper(nn.Module):
     @property
     def named_memories(self) -> dict[str, Memory]:
         return cast(dict[str, Memory], dict(self.memories.items()))
+
+
+def _total(terms: dict[str, Tensor]) -> Tensor:
+    return torch.stack(list(terms.values())).sum()

@@ -23,9 +23,7 @@ def folded(model: SourceModel, example: Tensor) -> Iterator[None]:
     """Cover passes on stored statistics. Gradients still reach the weights of both layers."""
     if model not in _PAIRS:
         compiled = model.backbone._compiled_call_impl is not None
-        _PAIRS[model] = (
-            foldable_pairs(model, example) if model.preprocessing.side and not compiled else []
-        )
+        _PAIRS[model] = [] if compiled else foldable_pairs(model, example)
     try:
         for convolution, norm in _PAIRS[model]:
             if norm.own_share is None:

@@ -28,6 +28,7 @@ class Optimization:
         model.requires_grad_(False)
         for weight in trained:
             weight.requires_grad_(True)
+        self._trained = trained
         self.weights = [*trained, *(weight for weight in extra if weight.requires_grad)]
         backbone = set(model.backbone.parameters())
         groups = [
@@ -44,6 +45,10 @@ class Optimization:
         decay = (1 + 10 * progress) ** -0.75 if self.method.lr_decay else 1.0
         for group in self.optimizer.param_groups:
             group["lr"] = self.method.lr * group["scale"] * decay
+
+    def accumulate(self, loss: Tensor) -> None:
+        """Add to the model's gradients, for the update that follows."""
+        loss.backward(inputs=self._trained)
 
     def finish_gradients(self, loss: Tensor, loss_scale: float = 1.0) -> bool:
         """Average the gradients over ranks and clip them. Tell whether all is finite."""

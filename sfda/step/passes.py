@@ -1,5 +1,6 @@
 """Running networks over one batch."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -19,6 +20,8 @@ from sfda.types import Activations, Batch, Outputs
 
 # On a CPU, this many pixels at a time keep a network's activations in the cache.
 CHUNK_PIXELS = 8 * 224 * 224
+# And this many make a part of a batch, where parts can be differentiated one after another.
+PART_PIXELS = 3 * CHUNK_PIXELS
 
 
 class Passes:
@@ -45,6 +48,7 @@ class Passes:
         kind = self.device.type
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._precision = partial(torch.autocast, kind, dtype, enabled, cache_enabled=False)
+        self._mixed = enabled
 
     def __call__(
         self,
@@ -67,6 +71,15 @@ class Passes:
         halves = (part.tensor_split(2) for part in self._run(network, None, both, len(both)))
         plain, augmented = (self._spread(half, places) for half in zip(*halves, strict=True))
         return replace(plain, augmented=augmented)
+
+    def parts(self, rows: Tensor) -> list[Tensor]:
+        """Deal the rows of a host mask into masks, each of which gives every rank its share."""
+        pixels = int(rows.sum()) * self.images.shape[2] * self.images.shape[3]
+        count = min(math.ceil(pixels / PART_PIXELS / self.ranks.size), int(rows.sum()))
+        # A GPU is faster on the whole, and a loss scaler must see every backward pass.
+        if count < 2 or self.device.type != "cpu" or self._mixed:
+            return [rows]
+        return [rows & (rows.cumsum(dim=0) % count == part) for part in range(count)]
 
     def _pick(self, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         """This rank's images among ``rows``, and their places in the whole batch."""
