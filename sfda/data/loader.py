@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -21,24 +22,27 @@ from sfda.types import NO_LABEL, Batch
 
 log = logging.getLogger(__name__)
 
+Pixels = NDArray[np.uint8]
+"""(H, W, 3). For one small image, NumPy is several times as quick as torch."""
+
 
 class ImageCache:
     """Resized images, kept until ``megabytes`` are full, for runs that read them again."""
 
     def __init__(self, megabytes: int) -> None:
         self.free = within("The cache's size", megabytes) * 2**20
-        self._images: dict[Preprocessing, dict[str, Tensor]] = {}
+        self._images: dict[Preprocessing, dict[str, Pixels]] = {}
 
-    def of(self, preprocessing: Preprocessing) -> dict[str, Tensor]:
+    def of(self, preprocessing: Preprocessing) -> dict[str, Pixels]:
         return self._images.setdefault(preprocessing, {})
 
     def add(self, preprocessing: Preprocessing, paths: list[str | None], images: Tensor) -> None:
         """Keep each row that has a path."""
         kept = self.of(preprocessing)
-        for row, path in enumerate(paths):
-            if path and path not in kept and self.free >= images[row].nbytes:
-                kept[path] = images[row].clone()
-                self.free -= kept[path].nbytes
+        for path, pixels in zip(paths, images.permute(0, 2, 3, 1).numpy(), strict=True):
+            if path and path not in kept and self.free >= pixels.nbytes:
+                kept[path] = pixels.copy()
+                self.free -= pixels.nbytes
 
 
 class ImageLoader:
@@ -175,7 +179,7 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
         images: ImageSet,
         shares: list[Any],
         preprocessing: Preprocessing,
-        cached: dict[str, Tensor],
+        cached: dict[str, Pixels],
     ) -> None:
         self.images, self.shares = images, shares
         self.preprocessing, self.cached = preprocessing, cached
@@ -191,9 +195,8 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
 
     def _share(self, samples: list[int]) -> tuple[Tensor, dict[int, str]]:
         side, failures = self.preprocessing.side, {}
-        shape = (side, side) if side else self._first.shape[1:]
-        batch = torch.empty(len(samples), *shape, 3, dtype=torch.uint8)
-        batch = batch.permute(0, 3, 1, 2)  # Channels last, as decoders and networks like them.
+        shape = (side, side) if side else self._first.shape[:2]
+        batch = np.empty((len(samples), *shape, 3), np.uint8)
         for row, sample in enumerate(samples):
             try:
                 image = self._image(sample)
@@ -202,27 +205,29 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
                 # An earlier one: an online method must not see an image before it answers for it.
                 earlier = self._readable(range(sample)[:-9:-1])
                 image = self._first if earlier is None else earlier
-            if image.shape[1:] != shape:
+            if image.shape[:2] != shape:
                 raise InputError(
                     f"{self.images.paths[sample]} differs in size from other images, and the "
                     "model states no size to resize to. Give --model.image_size."
                 )
             batch[row] = image
-        return batch, failures
+        # Still channels last in memory, as networks like them.
+        return torch.from_numpy(batch).permute(0, 3, 1, 2), failures
 
-    def _image(self, sample: int) -> Tensor:
+    def _image(self, sample: int) -> Pixels:
         if (image := self.cached.get(self.images.paths[sample])) is not None:
             return image
-        return self.preprocessing.resize(self.images.read(sample)[None])[0]
+        resized = self.preprocessing.resize(self.images.read(sample).unsqueeze(0))
+        return resized.numpy()[0].transpose(1, 2, 0)
 
-    def _readable(self, samples: range) -> Tensor | None:
+    def _readable(self, samples: range) -> Pixels | None:
         for sample in samples:
             with suppress(InputError):
                 return self._image(sample)
         return None
 
     @cached_property
-    def _first(self) -> Tensor:
+    def _first(self) -> Pixels:
         if (image := self._readable(range(len(self.images)))) is None:
             raise InputError(f"No image can be read. Try `sfda inspect` on {self.images.paths[0]}.")
         return image

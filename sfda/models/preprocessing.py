@@ -66,9 +66,10 @@ class Preprocessing:
 
     def resize(self, images: Tensor) -> Tensor:
         """Bring (batch, 3, H, W) to (batch, 3, side, side)."""
-        if self.image_size is None:
+        fits = images.shape[2:] == (self.image_size, self.image_size)
+        if self.image_size is None or (fits and not self.margin):
             return images
-        if images.shape[2:] == (self.image_size, self.image_size):
+        if fits:
             before = self._centre
             return F.pad(images, (before, self.margin - before) * 2, mode="replicate")
         if images.is_floating_point():

@@ -65,8 +65,10 @@ class SourceModel(nn.Module):
         self.preprocessing, self.architecture = preprocessing, architecture
         self.backbone, self.bottleneck, self.head = backbone, bottleneck, head
         for name in ("mean", "std"):
-            values = torch.tensor(getattr(preprocessing, name)).view(1, -1, 1, 1)
-            self.register_buffer(name, values, persistent=False)
+            values = getattr(preprocessing, name)
+            # Over channels-last pixels, one number is applied several times as fast as three.
+            values = values[:1] if len(set(values)) == 1 else values
+            self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("prototypes", None)
         replace_batch_norms(self)
         self.eval()

@@ -39,6 +39,9 @@ class Optimization:
         own_rate = inspect.signature(type(self.optimizer)).parameters.get("lr")
         if own_rate and own_rate.default not in (self.optimizer.defaults["lr"], own_rate.empty):
             raise InputError("Set the rate with the model's `lr` option, not the optimiser's.")
+        self._may_fuse = type(self.optimizer) is torch.optim.SGD and all(
+            self.optimizer.defaults[kernel] is None for kernel in ("foreach", "fused")
+        )
         self.schedule(0.0)
 
     def schedule(self, progress: float) -> None:
@@ -57,6 +60,7 @@ class Optimization:
         norm = nn.utils.get_total_norm(gradients)
         if self.method.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self.weights, self.method.clip_norm * loss_scale, norm)
+        self._choose_kernel()
         return bool(torch.isfinite(norm + loss.detach()))
 
     def optimize(self, loss: Tensor) -> bool:
@@ -66,3 +70,11 @@ class Optimization:
             self.optimizer.step()
         self.optimizer.zero_grad()
         return finite
+
+    def _choose_kernel(self) -> None:
+        """Fuse SGD on a CPU, where torch's default passes over each weight four times."""
+        if self._may_fuse:
+            # The fused kernel cannot start one weight's momentum while others have theirs.
+            ready = self.weights[0].is_cpu and len(self.optimizer.state) == len(self.weights)
+            for group in self.optimizer.param_groups:
+                group["fused"] = ready or None
