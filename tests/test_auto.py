@@ -118,6 +118,14 @@ def test_smoothing_solves_the_stated_equation():
     np.testing.assert_allclose(smooth(torch.tensor(inputs).float()), expected, rtol=1e-4)
 
 
+def test_rounding_does_not_decide_how_a_point_of_the_graph_attaches():
+    points = F.normalize(torch.rand(40, 5, generator=torch.Generator().manual_seed(0)))
+    graph, cosines, values = NeighbourGraph(40), points @ points.T, torch.arange(40.0)[:, None]
+    smoothed = graph.build(cosines.clone(), 0.1)(values)
+    below, above = (graph.attach(cosines + error)(values, smoothed) for error in (-2e-7, 2e-7))
+    torch.testing.assert_close(below, above)
+
+
 def cosines_about_the_mean(queries, embeddings):
     def flat(rows):
         roots = np.sign(rows) * np.abs(rows) ** 0.5

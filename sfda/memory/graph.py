@@ -9,6 +9,8 @@ from sfda.counting import Counting
 
 # A link that only one of its ends asks for keeps this share of its weight.
 ONE_WAY = 0.25
+# A point of the graph, attached again, lies exactly at the reach of some. Rounding must not count.
+SLACK = 1e-5
 
 
 class NeighbourGraph(Counting):
@@ -43,7 +45,7 @@ class NeighbourGraph(Counting):
         """
         self.size = len(cosines)
         nearest, others = cosines.fill_diagonal_(-1).topk(self._neighbours)
-        self.reach[: self.size] = nearest[:, -1]
+        self.reach[: self.size] = nearest[:, -1] - SLACK
         points = torch.arange(self.size, device=others.device)
         mutual = (others[others] == points[:, None, None]).any(dim=2)
         shares = _weight(nearest) * torch.where(mutual, 1 / 2, ONE_WAY)  # Of each end that asks.
