@@ -10,11 +10,11 @@ import torch
 from workload import BATCH, Workload
 
 from sfda import Adapter, Outputs, SourceModel
-from sfda.__main__ import set_up_process
 from sfda.cli.run import Run
 from sfda.data import ImageCache, JitterAndWarp
 from sfda.data.rand_augment import RandAugment
 from sfda.models import Architecture
+from sfda.process import set_up_process
 from sfda.randomness import SampleRng
 
 

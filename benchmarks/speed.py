@@ -26,8 +26,8 @@ from workload import BATCH, Stopwatch, Workload
 
 from sfda import AdaptationModule, Adapter, InputError, SourceModel, presets
 from sfda.__main__ import main as sfda_main
-from sfda.__main__ import set_up_process
 from sfda.data import ImageLoader, find_images
+from sfda.process import set_up_process
 from sfda.pseudo_labelers import MeanTeacherLabeler, SimulatedLabeler
 from sfda.ranks import Ranks
 

@@ -1,15 +1,11 @@
 """The ``sfda`` command. It imports a command's code only once that command is chosen."""
 
-import ctypes
-import logging
-import os
-import platform
 import sys
-import warnings
 from importlib import import_module
 
 from sfda import __version__
 from sfda.errors import InputError
+from sfda.process import lasting_imports, set_up_process
 
 # Each command's module has `main(command, args)`.
 COMMANDS = {
@@ -37,24 +33,12 @@ def main(args: list[str] | None = None) -> None:
         if command not in COMMANDS:
             raise InputError(f"No command {command!r}. The commands are {', '.join(COMMANDS)}.")
         set_up_process()
-        return import_module(f"sfda.{COMMANDS[command][0]}").main(command, rest)
+        with lasting_imports():
+            module = import_module(f"sfda.{COMMANDS[command][0]}")
+        return module.main(command, rest)
     except (InputError, OSError) as error:
         print("sfda: error:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-
-
-def set_up_process() -> None:
-    """Settings that are the program's to make, and never an import's."""
-    sys.path.append(os.getcwd())  # For components in the user's own files.
-    logging.disable(logging.INFO)
-    warnings.filterwarnings(
-        "ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)"
-    )
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed memory: by default each large tensor is mapped anew, a page fault at a time.
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def _adapter(make: Make, logit_scale: float = 5.0, selects: bool = True) -> Adap
     with torch.no_grad():  # Away from any copy, so that a pull towards one has a gradient.
         model.get_parameter("bottleneck.0.weight").mul_(1.1)
     if adapter.surveyors(0):
-        adapter.survey(_batches(), epoch=0, progress=0.0)
+        adapter.survey(adapter.look_over(_batches()), epoch=0, progress=0.0)
     return adapter
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import command_line, load_images, predictions, run, write_images
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ from safetensors.torch import load_file
 
 from sfda import InputError, presets
 from sfda.cli import inspect_data
-from sfda.data import ClassSplit, find_images
+from sfda.data import ClassSplit, ImageCache, find_images
 from sfda.data.decoding import decode
 from sfda.data.image_set import match_classes
 from sfda.models.class_orders import class_order
@@ -365,3 +366,10 @@ def test_inspect_shows_counts_matches_and_unreadable_files(source_folder, capsys
     assert "model: 1. Unknown to it: 1. Its classes without images: bee, cat, dog" in text
     assert "d/Ant/broken.jpg" in text
     assert "1 unreadable. Sizes: 16×16 (5)" in text
+
+
+def test_cache_forgets_the_frozen_pass_that_was_used_longest_ago():
+    cache, made = ImageCache(1), []
+    for key in "abacab":  # There is room for two.
+        cache.recall(key, lambda key=key: made.append(key) or [torch.zeros(2**15)])
+    assert made == list("abcb")

@@ -48,7 +48,7 @@ def test_host_waits_for_the_device_two_or_three_times_a_step(preset, model, targ
     options = {"pseudo_labeler": MeanTeacherLabeler(0.6, 0.8)} if preset == "comet" else {}
     adapter = Adapter.from_preset(preset, model.cuda(), num_samples=48, **options)
     if adapter.surveyors(0):
-        adapter.survey([Batch(images, torch.arange(48))], 0, 0.0)
+        adapter.survey(adapter.look_over([Batch(images, torch.arange(48))]), 0, 0.0)
     adapter.adapt(batches[0], adapter.optimization.optimize)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

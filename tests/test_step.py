@@ -93,7 +93,7 @@ def test_parts_give_the_gradient_of_the_whole_batch(model, target_images, monkey
     batch = Batch(images, torch.arange(len(images)), labels.index_fill(0, torch.tensor(3), -1))
     loss = {"a": CrossEntropyLoss(), "b": EntropySeparationLoss(0.3)}
     adapter = Adapter(model, num_samples=len(images), pseudo_labeler=deepcopy(labeler), loss=loss)
-    adapter.survey([batch], 0, 0.0)
+    adapter.survey(adapter.look_over([batch]), 0, 0.0)
     whole, expected, all_rows = gradients_of_a_step(deepcopy(adapter), batch)
     monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
     step, gradients, part_rows = gradients_of_a_step(adapter, batch)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from filelock import FileLock
-from helpers import predictions, run
+from helpers import assert_same_run, predictions, run
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -21,6 +21,7 @@ from sfda.errors import InputError
 from sfda.experiments import sweep, sweep_runner
 from sfda.experiments.sweep_file import read_cells, shard
 from sfda.modules import ImageDataModule
+from sfda.step.core import Stepper
 
 SHIPPED = sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))
 ONE_TASK = "tasks: [{pairs: {p: {source: a, target: b}}}]\n"
@@ -271,3 +272,22 @@ def test_shards_that_start_at_once_train_each_source_model_once(source_images, t
     output = b"".join(process.communicate()[0] for process in shards)
     assert [process.returncode for process in shards] == [0, 0, 0]
     assert (output.count(b"Training"), len(stamps("runs/tiny"))) == (2, 6)
+
+
+def test_cells_share_a_frozen_pass_only_where_it_is_the_same(
+    source_images, target_images, monkeypatch
+):
+    passes, look_over = [], Stepper.look_over
+    monkeypatch.setattr(Stepper, "look_over", lambda *args: passes.append(1) or look_over(*args))
+    oracle = {"config": "simulated_ce", "grid": {"model.pseudo_labeler.quantity": [0.3, 0.7]}}
+    shifts = {"all": {}, "few": {"data.classes": ["ant", "bee"]}}
+    file = write_sweep(
+        source_images, target_images, variants={"o": oracle}, shifts=shifts, seeds=[0, 1]
+    )
+    run_sweep(file)
+    assert len(passes) == 4
+    shutil.move("runs/tiny", "shared")
+    run_sweep(file, "--cache_mb", "0")
+    assert len(passes) == 4 + 8
+    for folder in stamps("runs/tiny"):
+        assert_same_run(Path("shared", Path(folder).relative_to("runs/tiny")), folder)

@@ -1,10 +1,11 @@
 """Finding, decoding, ordering and augmenting images."""
 
 from sfda.data.augmentation import Augmentation, JitterAndWarp
+from sfda.data.cache import ImageCache
 from sfda.data.discovery import find_images
 from sfda.data.domains import DomainImages, StreamLoader
 from sfda.data.image_set import ImageSet
-from sfda.data.loader import ImageCache, ImageLoader
+from sfda.data.loader import ImageLoader
 from sfda.data.rand_augment import RandAugment
 from sfda.data.splits import ClassSplit
 

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from sfda.data.cache import ImageCache, Pixels
 from sfda.data.image_set import ImageSet
 from sfda.errors import InputError, within
 from sfda.models import Preprocessing, SourceModel
@@ -21,28 +21,6 @@ from sfda.ranks import Ranks
 from sfda.types import NO_LABEL, Batch
 
 log = logging.getLogger(__name__)
-
-Pixels = NDArray[np.uint8]
-"""(H, W, 3). For one small image, NumPy is several times as quick as torch."""
-
-
-class ImageCache:
-    """Resized images, kept until ``megabytes`` are full, for runs that read them again."""
-
-    def __init__(self, megabytes: int) -> None:
-        self.free = within("The cache's size", megabytes) * 2**20
-        self._images: dict[Preprocessing, dict[str, Pixels]] = {}
-
-    def of(self, preprocessing: Preprocessing) -> dict[str, Pixels]:
-        return self._images.setdefault(preprocessing, {})
-
-    def add(self, preprocessing: Preprocessing, paths: list[str | None], images: Tensor) -> None:
-        """Keep each row that has a path."""
-        kept = self.of(preprocessing)
-        for path, pixels in zip(paths, images.permute(0, 2, 3, 1).numpy(), strict=True):
-            if path and path not in kept and self.free >= pixels.nbytes:
-                kept[path] = pixels.copy()
-                self.free -= pixels.nbytes
 
 
 class ImageLoader:

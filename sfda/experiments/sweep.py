@@ -1,6 +1,5 @@
 """Run a grid of methods, tasks and seeds. Other flags go to every cell, as to `sfda fit`."""
 
-import gc
 import re
 import sys
 import time
@@ -19,6 +18,7 @@ from sfda.experiments.sweep_file import (
     read_cells,
     shard,
 )
+from sfda.process import lasting_imports
 from sfda.run_folder import RunFolder, binding_settings, headline
 
 
@@ -52,10 +52,10 @@ def _run(
     name: str, cells: list[Cell], places: dict[str, int], options: Namespace, flags: list[str]
 ) -> list[str]:
     """Show a line for each cell, and give the folders of those that failed."""
-    from sfda.experiments.sweep_runner import Runner  # Listing does without torch.
-    from sfda.experiments.sweep_wandb import log_summary
+    with lasting_imports():  # Listing does without torch.
+        from sfda.experiments.sweep_runner import Runner
+        from sfda.experiments.sweep_wandb import log_summary
 
-    gc.freeze()  # Or the collection after each cell would walk through all that is imported.
     source_flags = [*filter(_changes_no_result, flags), *(f"--{s}" for s in options.source)]
     runner = Runner(name, options.out.resolve(), flags, source_flags, options.cache_mb)
     todo = [cell for cell in cells if "--overwrite" in flags or not runner.is_finished(cell)]

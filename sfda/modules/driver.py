@@ -19,6 +19,7 @@ from sfda.data.loader import global_seed
 from sfda.data.plain_labels import label_map
 from sfda.errors import InputError
 from sfda.models import SourceModel
+from sfda.models.architecture import CUSTOM
 from sfda.modules.trainer_checks import check_trainer
 from sfda.ranks import Ranks
 from sfda.types import Batch, Prediction, Step
@@ -99,10 +100,8 @@ class StepModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         batch, epoch = self._as_batch(batch), self.current_epoch
         if batch_idx == 0 and self.adapter.surveyors(epoch):
-            batches = self.trainer.train_dataloader.in_order()  # type: ignore[union-attr]
-            self.adapter.survey(
-                (each.to(self.device) for each in batches), epoch, self._progress_after(0)
-            )
+            found = self._look_over(self.trainer.train_dataloader)
+            self.adapter.survey(found, epoch, self._progress_after(0))
         progress = self._progress_after(batch_idx + 1)
         self.last_step = self.adapter.adapt(batch, self._optimize, epoch, progress)
         self.epoch_ends = batch_idx + 1 == self.trainer.num_training_batches
@@ -137,6 +136,20 @@ class StepModule(LightningModule):
         last_epoch = self.current_epoch + 1 == trainer.max_epochs
         out_of_steps = 0 < trainer.max_steps <= trainer.global_step
         return trainer.should_stop or out_of_steps or (last_epoch and self.epoch_ends)
+
+    def _look_over(self, loader: Any) -> list[Tensor]:
+        """Make the frozen pass ahead of an epoch. A sweep's cells have their first in common."""
+
+        def run() -> list[Tensor]:
+            return self.adapter.look_over(batch.to(self.device) for batch in loader.in_order())
+
+        # A fingerprint knows nothing of a custom network's code, and ranks must pass together.
+        unsure = self.model.architecture.backbone == CUSTOM or self.adapter.ranks.size > 1
+        if self.current_epoch or unsure or not loader.cache.size:
+            return run()
+        rounding = self.device, self.trainer.precision, self.adapter.method.compile
+        inputs = self.model.fingerprint(), loader.images.fingerprint(), loader.batch_size
+        return loader.cache.recall((*inputs, *rounding), run)
 
     def _progress_after(self, batches: int) -> float:
         per_epoch = self.trainer.num_training_batches

@@ -116,11 +116,16 @@ class Stepper(nn.Module):
         return [component for component in self.components if component.surveys in due]
 
     @torch.no_grad()
-    def survey(self, batches: Iterable[Batch], epoch: int, progress: float) -> None:
-        """Hand those components a frozen pass over ``batches``, in the order of the ids."""
+    def look_over(self, batches: Iterable[Batch]) -> list[Tensor]:
+        """The logits and features of a frozen pass over batches in the order of the ids."""
         found = (self._passes(batch)(self.model) for batch in batches)
         rows = [(outputs.logits.clone(), outputs.features.clone()) for outputs in found]
-        logits, features = (torch.cat(part).nan_to_num(0, 0, 0) for part in zip(*rows, strict=True))
+        return [torch.cat(part) for part in zip(*rows, strict=True)]
+
+    @torch.no_grad()
+    def survey(self, found: Iterable[Tensor], epoch: int, progress: float) -> None:
+        """Hand those components what ``look_over`` found."""
+        logits, features = (part.to(self.model.device).nan_to_num(0, 0, 0) for part in found)
         ids = torch.arange(len(logits))
         rng = SampleRng(self.seed, epoch, ids)
         outputs = Outputs(logits, features, features[:, :0], ids.to(logits.device), rng, progress)
