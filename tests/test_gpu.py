@@ -62,7 +62,7 @@ def test_host_waits_for_the_device_two_or_three_times_a_step(preset, model, targ
     ]
     print(f"{preset}: {len(waits)} host synchronisations")
     # One more where the host picks the rows of a pass, or the update is called off.
-    picks_rows = preset in ("comet", "roid") or preset.startswith("simulated")
+    picks_rows = preset in ("comet", "roid")
     assert 1 <= len(waits) <= 2 + picks_rows + (adapter.plan.trains and step.update != "made"), (
         waits
     )

@@ -46,7 +46,8 @@ def test_ties_go_by_sample_id_in_whatever_batch_they_arrive():
     labeler.survey(outputs)
     assert labeler.preselect(outputs.ids, None).tolist() == [True] * 63 + [False] * 27
     labeler.reveal(torch.tensor([1, 1, 1]))
-    pseudo = labeler(replace(Outputs.of(torch.zeros(3, 2)), ids=torch.tensor([63, 31, 30])))
+    ids = torch.tensor([63, 31, 30])
+    pseudo = labeler(replace(Outputs.of(torch.zeros(3, 2)), ids=ids, rng=outputs.rng[ids]))
     assert (pseudo.labels[1:].tolist(), pseudo.weights.tolist()) == ([2, 1], [0, 1, 1])
 
 

@@ -20,6 +20,7 @@ class PseudoLabeler(Component, ABC):
         """Mask the rows that may be selected, if that is known before the student runs.
 
         This only saves time: the other rows can then pass through the student without gradient.
+        The ``ids`` are on the host, and a mask that is too spares it a wait for the GPU.
         """
         return None
 

@@ -48,11 +48,12 @@ class SimulatedLabeler(PseudoLabeler):
         self.alpha = within("alpha", alpha)
 
     def setup(self, task: Task) -> None:
-        self.register_buffer("places", torch.arange(task.num_samples or 0))
+        # No buffer: on the host, it tells the step its rows without a wait for the GPU.
+        self.places = torch.arange(task.num_samples or 0)
 
     def survey(self, outputs: Outputs) -> None:
         entropy = outputs.entropy
-        self.places = torch.minimum(entropy, 1 - entropy).argsort(stable=True).argsort()
+        self.places = torch.minimum(entropy, 1 - entropy).argsort(stable=True).argsort().cpu()
 
     def reveal(self, labels: Tensor) -> None:
         self._truth = labels
@@ -67,9 +68,16 @@ class SimulatedLabeler(PseudoLabeler):
         wrong = outputs.logits.masked_fill(is_true_class, -math.inf).argmax(dim=1)
         unlikely = outputs.probs.gather(1, wrong[:, None])[:, 0] < self.alpha * outputs.entropy
         wrong = wrong.masked_fill(unlikely & (truth < unknown), unknown)
-        right = self.places[outputs.ids] < _share(self.quality, self._selected_count)
-        selected = self.preselect(outputs.ids, None) & (self._truth != NO_LABEL)
+        places = self.places[outputs.rng.ids].to(truth.device, non_blocking=True)
+        right = places < _share(self.quality, self._selected_count)
+        selected = (places < self._selected_count) & (self._truth != NO_LABEL)
         return PseudoLabels(torch.where(right, truth, wrong), selected.float())
+
+    def get_extra_state(self) -> Tensor:
+        return self.places
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.places = state.cpu()
 
     @property
     def _selected_count(self) -> int:

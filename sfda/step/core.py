@@ -156,7 +156,7 @@ class Stepper(nn.Module):
         copies = self._run_copies(passes, self.components, self.normalization)
         chosen = None
         if self.plan.trains_plain_view and self._may_drop_rows:
-            chosen = self.pseudo_labeler.preselect(passes.ids, copies.get("teacher"))
+            chosen = self.pseudo_labeler.preselect(passes.rng.ids, copies.get("teacher"))
         rows = torch.full((len(passes.ids),), self.plan.trains) if chosen is None else chosen.cpu()
         if chosen is not None and rows.any():
             outputs = self._forward_chosen(passes, rows, copies)
