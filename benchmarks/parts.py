@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from sfda import Adapter, Outputs, SourceModel
 from sfda.cli.run import Run
 from sfda.data import ImageCache, JitterAndWarp
 from sfda.data.rand_augment import RandAugment
+from sfda.experiments.sweep_runner import LEAN
 from sfda.models import Architecture
 from sfda.process import set_up_process
 from sfda.randomness import SampleRng
@@ -47,23 +49,34 @@ def mixture() -> None:
 
 
 def sweep_cell(folder: Path) -> None:
-    """A cell of the pseudo-labeling study, in a process that has decoded its images before."""
+    """Cells of the pseudo-labeling study, in a process that has decoded their images before."""
     work = Workload(folder, "small_cnn", 9, 188, "cpu", "32", 0)
     work.write()
     flags = ["--config=simulated_ce", f"--model.source={work.model}", f"--data.path={work.images}"]
-    flags += [f"--run_dir={folder / 'cell'}", "--overwrite", "--report=false", "--save_model=false"]
-    flags += ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
-    cache, model, images = ImageCache(2048), SourceModel.load(work.model), work.batch()
+    flags += [*LEAN, f"--run_dir={folder / 'cell'}", "--overwrite", "--trainer.accelerator=cpu"]
+    flags += ["--model.lr=1e-6"]
+    cache, model, seeds = ImageCache(2048), SourceModel.load(work.model), count(1)
+    images = work.batch().contiguous(memory_format=torch.channels_last)
 
-    def bare_passes() -> None:
+    def cell(seed: int) -> None:
+        Run("fit", [*flags, f"--seed_everything={seed}"], cache).execute()
+
+    def bare_passes(train: bool) -> None:
         for _ in range(work.steps):
-            with torch.no_grad():
-                model(images)
-            model(images).logits.sum().backward()
-            model.zero_grad()
+            with torch.set_grad_enabled(train):
+                logits = model(images).logits
+            if train:
+                logits.sum().backward()
+                model.zero_grad()
 
-    cell, floor = seconds(lambda: Run("fit", flags, cache).execute(), 3), seconds(bare_passes, 3)
-    print(f"A cell of {work.steps * BATCH} digits: {cell:.2f} s; its floor: {floor:.2f} s")
+    cases = {
+        "the first of a seed, with its frozen pass": lambda: cell(next(seeds)),
+        "a later one, which shares that pass": lambda: cell(0),
+        "the floor of the frozen pass": lambda: bare_passes(False),
+        "the floor of training": lambda: bare_passes(True),
+    }
+    for name, case in cases.items():
+        print(f"A cell of {work.steps * BATCH} digits, {name}: {seconds(case):.2f} s")
 
 
 if __name__ == "__main__":

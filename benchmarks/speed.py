@@ -130,6 +130,7 @@ def bare_passes(setting: tuple[str, str | None], work: Workload) -> None:
     (norm, trainable), model = setting, SourceModel.load(work.model).to(work.device)
     adapter = Adapter(model, norm=norm, trainable=trainable or "all")
     images = model.preprocessing.crop(model.preprocessing.resize(work.batch())).to(work.device)
+    images = images.contiguous(memory_format=torch.channels_last)
     in_chunks = norm == "frozen" and work.device == "cpu" and work.network != "small_cnn"
     for _ in range(work.steps):
         for chunk in images.split(8 if in_chunks else BATCH):
