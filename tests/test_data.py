@@ -23,6 +23,7 @@ from sfda.cli import inspect_data
 from sfda.data import ClassSplit, ImageCache, find_images
 from sfda.data.decoding import decode
 from sfda.data.image_set import match_classes
+from sfda.models import Preprocessing
 from sfda.models.class_orders import class_order
 from sfda.modules import ImageDataModule
 
@@ -71,6 +72,17 @@ def test_rotated_photo_is_turned_upright():
     exif[0x0112] = 6  # The stored image's left side is the top.
     Image.fromarray(np.array([[9, 0, 0]] * 2, np.uint8)).save("photo.png", exif=exif)
     assert decode("photo.png")[0].tolist() == [[9, 9], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(("height", "decoded"), [(127, 127), (130, 65), (1000, 125)])
+def test_large_jpeg_is_decoded_smaller_and_resizes_to_the_same_picture(height, decoded):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    coarse = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    Image.fromarray(coarse).resize((2 * height, height)).save("photo.jpg", exif=exif)
+    assert decode("photo.jpg", 32).shape == (3, 2 * decoded, decoded)
+    reduced, full = (Preprocessing(32).resize(decode("photo.jpg", s)[None]) for s in (32, 0))
+    assert (reduced.float() - full).abs().mean() < 1.5
 
 
 @pytest.mark.parametrize("side", [13_000, 60_000])

@@ -110,7 +110,7 @@ class Breakdown:
 
     def _example(self, row: int, sample: int) -> Example | None:
         try:
-            pixels = self.images.read(sample)
+            pixels = self.images.read(sample, THUMBNAIL_SIDE)
         except InputError:
             return None  # A file that has gone since it was answered must not cost the run.
         image = Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())

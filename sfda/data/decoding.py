@@ -18,12 +18,16 @@ MAX_PIXELS = 160_000_000
 ROW_MARK = "#"  # In "fog.npy#7".
 
 
-def decode(path: str) -> Tensor:
-    """Give (3, H, W) in uint8: upright, 16 bits scaled to 8, and transparency laid on white."""
+def decode(path: str, side: int = 0) -> Tensor:
+    """Give (3, H, W) in uint8: upright, 16 bits scaled to 8, and transparency laid on white.
+
+    If it will be resized to ``side``, a large JPEG file is decoded at a half, a quarter or an
+    eighth of its size, as long as that leaves twice the side.
+    """
     file, _, row = path.rpartition(ROW_MARK)
     try:
         is_row = file.endswith(".npy") and row.isdigit()
-        pixels = np.array(open_array(file)[int(row)]) if is_row else _read_pixels(path)
+        pixels = np.array(open_array(file)[int(row)]) if is_row else _read_pixels(path, side)
     except MemoryError:
         raise
     except Exception as error:  # On damaged files, decoders raise errors of every kind.
@@ -45,12 +49,14 @@ def _mapped(file: str, version: tuple[int, ...]) -> np.ndarray:
     return np.load(file, mmap_mode="r", allow_pickle=False)
 
 
-def _read_pixels(path: str) -> np.ndarray:
+def _read_pixels(path: str, side: int) -> np.ndarray:
     # Pillow warns from a lower limit than ours.
     quietly = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
     with quietly, Image.open(path, formats=_formats()) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
+        if side:
+            image.draft(None, (2 * side, 2 * side))
         ImageOps.exif_transpose(image, in_place=True)
         return np.array(_to_rgb(image))
 

@@ -31,9 +31,9 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def read(self, index: int) -> Tensor:
-        """One image, (3, H, W) in uint8."""
-        return decode(self.paths[index])
+    def read(self, index: int, side: int = 0) -> Tensor:
+        """One image, (3, H, W) in uint8. Told the ``side`` that is needed, it may come smaller."""
+        return decode(self.paths[index], side)
 
     @property
     def class_names(self) -> list[str]:

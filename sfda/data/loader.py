@@ -195,8 +195,8 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
     def _image(self, sample: int) -> Pixels:
         if (image := self.cached.get(self.images.paths[sample])) is not None:
             return image
-        resized = self.preprocessing.resize(self.images.read(sample).unsqueeze(0))
-        return resized.numpy()[0].transpose(1, 2, 0)
+        pixels = self.images.read(sample, self.preprocessing.side)
+        return self.preprocessing.resize(pixels.unsqueeze(0)).numpy()[0].transpose(1, 2, 0)
 
     def _readable(self, samples: range) -> Pixels | None:
         for sample in samples:
