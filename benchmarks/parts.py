@@ -1,4 +1,4 @@
-"""The speed of single parts: the augmentation, the Gaussian mixture, and a sweep's cell."""
+"""The speed of single parts: augmentation, decoding, the Gaussian mixture, and a sweep's cell."""
 
 import statistics
 import tempfile
@@ -7,15 +7,18 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from workload import BATCH, Workload
 
 from sfda import Adapter, Outputs, SourceModel
 from sfda.cli.run import Run
 from sfda.data import ImageCache, JitterAndWarp
+from sfda.data.decoding import decode
 from sfda.data.rand_augment import RandAugment
 from sfda.experiments.sweep_runner import LEAN
-from sfda.models import Architecture
+from sfda.models import Architecture, Preprocessing
 from sfda.process import set_up_process
 from sfda.randomness import SampleRng
 
@@ -37,6 +40,16 @@ def augmentations() -> None:
             lambda view=view: [view(x, rng[8 * i : 8 * i + 8], True) for i, x in enumerate(chunks)]
         )
         print(f"{type(view).__name__} on {BATCH} images of 224 px: {taken:.3f} s")
+
+
+def large_photo(folder: Path) -> None:
+    random, file = np.random.default_rng(0), str(folder / "photo.jpg")
+    smooth = Image.fromarray(random.integers(8, 248, (30, 40, 3), np.uint8)).resize((4032, 3024))
+    grainy = np.asarray(smooth) + random.normal(0, 3, (3024, 4032, 1))
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(file, quality=90)
+    resize = Preprocessing(224, margin=32).resize
+    reduced, full = (seconds(lambda s=side: resize(decode(file, s)[None])) for side in (256, 0))
+    print(f"A JPEG file of 12 megapixels to 256 px: {reduced:.3f} s; decoded in full: {full:.3f} s")
 
 
 def mixture() -> None:
@@ -84,4 +97,5 @@ if __name__ == "__main__":
     augmentations()
     mixture()
     with tempfile.TemporaryDirectory() as scratch:
+        large_photo(Path(scratch))
         sweep_cell(Path(scratch))

@@ -1,7 +1,7 @@
 """`make bench`: images per second and peak memory of each preset, through each interface.
 
 Beside them stand a plain PyTorch loop of the method, and the floor: the bare network passes that
-the method needs. Batches hold 64 images. A dash marks what does not exist.
+the method needs. Batches hold 64 images. A dash marks what cannot run; the reasons follow.
 """
 
 import argparse
@@ -25,8 +25,9 @@ from plain import METHODS, run_plain
 from workload import BATCH, Stopwatch, Workload
 
 from sfda import AdaptationModule, Adapter, InputError, SourceModel, presets
-from sfda.__main__ import main as sfda_main
+from sfda.cli.run import Run
 from sfda.data import ImageLoader, find_images
+from sfda.modules import SourceTrainingModule
 from sfda.process import set_up_process
 from sfda.pseudo_labelers import MeanTeacherLabeler, SimulatedLabeler
 from sfda.ranks import Ranks
@@ -46,6 +47,7 @@ PASSES = {
 }
 RATE = 1e-6  # So low that the share of selected samples stays as it was set.
 watch = Stopwatch()
+refusals: set[str] = set()
 
 
 class Laps(lightning.Callback):
@@ -87,14 +89,19 @@ def through_cli(name: str, work: Workload) -> None:
         flags |= {"model.source": work.model, "model.score_source": "false"}
         flags |= {"model.compile": str(work.compile).lower()}
         flags |= {f"model.pseudo_labeler.{k}": v for k, v in labeler_settings(name, work).items()}
+    set_up_process()
     with contextlib.redirect_stdout(io.StringIO()):
         command = "predict" if name == "source_only" else "fit"
-        sfda_main([command, *(f"--{flag}={value}" for flag, value in flags.items())])
+        Run(command, [f"--{flag}={value}" for flag, value in flags.items()]).execute()
 
 
 def through_trainer(name: str, work: Workload) -> None:
-    settings = options(name, work) | {"score_source": False}
-    module = AdaptationModule.from_preset(name.partition("@")[0], str(work.model), **settings)
+    module: lightning.LightningModule
+    if name == "source":
+        module = SourceTrainingModule(work.network, pretrained=False, lr=RATE)
+    else:
+        settings = options(name, work) | {"score_source": False}
+        module = AdaptationModule.from_preset(name.partition("@")[0], str(work.model), **settings)
     quiet: dict[str, Any] = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
@@ -197,7 +204,8 @@ def cell(interface: str, name: str, work: Workload) -> str:
     labeler_settings(name, work)  # Calibrates here, outside the measured process.
     try:
         seconds, gigabytes = measure(INTERFACES[interface], name, work)
-    except InputError:
+    except InputError as error:
+        refusals.add(str(error))
         return "–"
     return f"{_figure(BATCH / seconds)} ({gigabytes:.1f} GB)"
 
@@ -235,6 +243,7 @@ def main() -> None:
                 cells = [cell(interface, name, work) for interface in args.interfaces]
                 row = [network, classes, name, *cells, _figure(BATCH / floor(name, work))]
                 print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print("", *(f"– {reason}" for reason in sorted(refusals)), sep="\n")
 
 
 if __name__ == "__main__":
