@@ -53,8 +53,9 @@ class Component(nn.Module):
     """When it wants a frozen pass over all images, ahead of an epoch."""
 
     row_wise: bool = False
-    """For a labeler or loss: whether a row's label, or gradient, ignores the student's outputs for
-    other rows, and ``forward`` changes no state. A subclass must say so again."""
+    """Whether a row's label, weight and gradient ignore the student's outputs for other rows,
+    and ``forward`` gives the same however often and early in a step it is called.
+    A subclass must say so again."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -121,6 +122,37 @@ def test_parts_of_a_non_finite_batch_leave_no_gradient_behind(model, images, mon
     assert adapter.adapt(bad, adapter.optimization.optimize).update == "non-finite"
     adapter.step(images[:3]), spared.step(images[:3])
     assert same_state(model.state_dict(), spared.model.state_dict())
+
+
+def test_gradients_that_a_model_came_with_take_no_part(model, images):
+    clean = deepcopy(model)
+    model(images).logits.sum().backward()
+    for network in (model, clean):
+        Adapter(network, loss=CrossEntropyLoss(), pseudo_labeler=Scripted()).step(images)
+    assert same_state(model.state_dict(), clean.state_dict())
+
+
+def test_fused_updates_equal_torchs_plain_ones(model, images):
+    class Late(Loss):
+        """Its own weight gets its first gradient in the third step."""
+
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, outputs, pseudo):
+            late = outputs.ids[0] >= 2 * len(images)
+            return (outputs.entropy.mean() - 1).square() * (self.scale if late else 1)
+
+    ends = []
+    for kernel in ({}, {"fused": False}):
+        sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01, **kernel)
+        adapter = Adapter(deepcopy(model), loss=Late(), optimizer=sgd, lr=0.01)
+        for _ in range(5):
+            adapter.step(images)
+        assert adapter.optimization.optimizer.param_groups[0]["fused"] == (not kernel)
+        ends.append(adapter.state_dict())
+    torch.testing.assert_close(*ends)
 
 
 def test_abstained_rows_get_neither_a_view_nor_a_gradient(model, images):

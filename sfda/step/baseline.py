@@ -1,13 +1,17 @@
 """What the unadapted model says about the same images."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from sfda.component import Component, Task
 from sfda.memory import FrozenSource
 from sfda.predictors import EntropyPredictor
+from sfda.step.wiring import Wiring, components_in
 from sfda.types import Outputs, Prediction
+
+if TYPE_CHECKING:
+    from sfda.step.core import Stepper
 
 Origin = Literal["student", "survey", "copy"]
 
@@ -43,3 +47,18 @@ class SourceBaseline(Component):
         if self.origin == "survey":
             return Prediction(*(self.get_buffer(name)[outputs.ids] for name in Prediction._fields))
         return self.predictor(outputs.source or outputs)
+
+
+def baseline_for(step: "Stepper", wiring: Wiring) -> SourceBaseline:
+    """Choose the origin and the threshold that suit a step's method, and set the baseline up."""
+    method, predictor = step.method, step.predictor
+    origin: Origin = "copy"
+    if wiring.offline or any(part.surveys != "never" for part in components_in(step)):
+        origin = "survey"
+    elif not step.plan.trains and method.norm == "frozen" and method.crop == "center":
+        origin = "student"
+    by_entropy = isinstance(predictor, EntropyPredictor) or predictor.threshold == 1
+    threshold = predictor.threshold if by_entropy else None
+    baseline = SourceBaseline(origin, 0.5 if threshold is None else threshold)
+    wiring.set_up(baseline)
+    return baseline

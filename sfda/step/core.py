@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, cast
 
 import torch
@@ -20,12 +20,12 @@ from sfda.predictors import EntropyPredictor
 from sfda.pseudo_labelers import ThresholdLabeler
 from sfda.randomness import SampleRng, seeded
 from sfda.ranks import Ranks
-from sfda.step.baseline import Origin, SourceBaseline
+from sfda.step.baseline import baseline_for
 from sfda.step.guards import finite_rows, reject_others, tidy_labels
 from sfda.step.optimization import Optimization
-from sfda.step.passes import Passes
+from sfda.step.passes import Passes, united
 from sfda.step.wiring import Plan, Wiring, components_in
-from sfda.types import Activations, Batch, Outputs, Prediction, PseudoLabels, Step, Update
+from sfda.types import Batch, Outputs, Prediction, PseudoLabels, Step, Update
 
 Optimize = Callable[[Tensor], bool]
 """Makes an update from a loss, and tells whether it was finite and therefore made."""
@@ -64,7 +64,7 @@ class Stepper(nn.Module):
             wiring.add_unasked()
             self.memories.update(wiring.memories)
             self.plan = Plan.of(cast(Iterable[Loss], self.losses.values()))
-            self.baseline = self._make_baseline(wiring) if score_source else None
+            self.baseline = baseline_for(self, wiring) if score_source else None
             self.memories.update(wiring.memories)
         self.to(model.device)
         if method.compile:
@@ -83,9 +83,8 @@ class Stepper(nn.Module):
             outputs, candidates = self._forward(passes)
             seen = replace(outputs, augmented=None).map(Tensor.detach)
             if not finite_rows(seen).all():
-                return Step(
-                    seen, self._predict(seen), batch.labels, self._source(seen), update="non-finite"
-                )
+                answer, source_answer = self._predict(seen), self._source(seen)
+                return Step(seen, answer, batch.labels, source_answer, update="non-finite")
 
             self.normalization.commit(passes.measured, len(batch.ids))
             for component in self.components:
@@ -177,13 +176,7 @@ class Stepper(nn.Module):
                 outputs = passes(self.model, rows=rows)
             else:
                 outputs = passes.with_view(self.model, rows, self.plan.view)
-            return replace(
-                outputs,
-                **{
-                    name: sum((getattr(other, name) for other in done), getattr(outputs, name))
-                    for name in Activations._fields
-                },
-            )
+            return reduce(united, done, outputs)
 
     def _differentiate(self, passes: Passes, part: Tensor, copies: Copies) -> Outputs:
         """Take a part's gradient at once, and free its graph. The other rows stand as zeros."""
@@ -259,18 +252,6 @@ class Stepper(nn.Module):
 
     def _source(self, outputs: Outputs) -> Prediction | None:
         return self.baseline(outputs) if self.baseline else None
-
-    def _make_baseline(self, wiring: Wiring) -> SourceBaseline:
-        origin: Origin = "copy"
-        if wiring.offline or any(part.surveys != "never" for part in components_in(self)):
-            origin = "survey"
-        elif not self.plan.trains and self.method.norm == "frozen" and self.method.crop == "center":
-            origin = "student"
-        by_entropy = isinstance(self.predictor, EntropyPredictor) or self.predictor.threshold == 1
-        threshold = self.predictor.threshold if by_entropy else None
-        baseline = SourceBaseline(origin, 0.5 if threshold is None else threshold)
-        wiring.set_up(baseline)
-        return baseline
 
     @property
     def named_memories(self) -> dict[str, Memory]:

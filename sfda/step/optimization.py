@@ -25,7 +25,7 @@ class Optimization:
         trained = model.part(method.trainable)
         if not trained:
             raise InputError(f"The model has no parameters in its {method.trainable!r} part.")
-        model.requires_grad_(False)
+        model.requires_grad_(False).zero_grad()  # Earlier gradients would join the first update.
         for weight in trained:
             weight.requires_grad_(True)
         self._trained = trained

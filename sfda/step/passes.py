@@ -131,3 +131,9 @@ class Passes:
 
 def _join(chunks: list[Tensor]) -> Tensor:
     return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
+
+
+def united(outputs: Outputs, other: Outputs) -> Outputs:
+    """The outputs of two passes over different rows, as one."""
+    sums = {name: getattr(outputs, name) + getattr(other, name) for name in Activations._fields}
+    return replace(outputs, **sums)
