@@ -224,7 +224,7 @@ def main() -> None:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--precision", choices=["32", "bf16-mixed"], default="32")
     add("--workers", type=int, default=0, help="For our loader and the plain one alike.")
-    add("--steps", type=int, help="By default 3 for a ResNet on a CPU, and otherwise 40.")
+    add("--steps", type=int, help="By default 4 for a ResNet on a CPU, and otherwise 40.")
     add("--compile", action="store_true")
     add("--folder", type=Path, help="Keep the images and models here.")
     args = parser.parse_args()
@@ -235,7 +235,7 @@ def main() -> None:
     print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for network, classes in product(args.networks, args.classes):
-            steps = args.steps or (3 if args.device == "cpu" and network != "small_cnn" else 40)
+            steps = args.steps or (4 if args.device == "cpu" and network != "small_cnn" else 40)
             setting = args.device, args.precision, args.workers, args.compile
             work = Workload(args.folder or Path(scratch), network, classes, steps, *setting)
             apart(work, work.write)

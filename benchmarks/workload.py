@@ -81,7 +81,7 @@ class Workload:
 
 
 class Stopwatch:
-    """Times the steps after the first, which pays for set-up."""
+    """Times the later steps. The first ones pay for set-up, and fetch their memory."""
 
     def __init__(self) -> None:
         self.laps: list[float] = []
@@ -94,5 +94,5 @@ class Stopwatch:
     @property
     def seconds_per_step(self) -> float:
         """The mean over the later half of the steps."""
-        start = (len(self.laps) - 1) // 2 if len(self.laps) > 4 else 0
+        start = (len(self.laps) - 1) // 2
         return (self.laps[-1] - self.laps[start]) / (len(self.laps) - 1 - start)

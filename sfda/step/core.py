@@ -24,6 +24,7 @@ from sfda.step.baseline import baseline_for
 from sfda.step.guards import finite_rows, reject_others, tidy_labels
 from sfda.step.optimization import Optimization
 from sfda.step.passes import Passes, united
+from sfda.step.reserve import keeps_memory
 from sfda.step.wiring import Plan, Wiring, components_in
 from sfda.types import Batch, Outputs, Prediction, PseudoLabels, Step, Update
 
@@ -75,6 +76,7 @@ class Stepper(nn.Module):
         extra = [weight for weight in self.parameters() if weight not in in_model]
         self.optimization = Optimization(model, extra, method, ranks)
 
+    @keeps_memory
     def adapt(self, batch: Batch, optimize: Optimize, epoch: int = 0, progress: float = 0) -> Step:
         """Predict the batch, then learn from it."""
         passes = self._passes(batch, epoch, self.method.crop == "random", progress)
@@ -100,6 +102,7 @@ class Stepper(nn.Module):
                 component.after_step(self.model)
         return Step(seen, answer, batch.labels, source_answer, pseudo, losses, update)
 
+    @keeps_memory
     @torch.no_grad()
     def infer(self, batch: Batch) -> Step:
         """Predict the batch from the stored statistics, and change nothing."""
@@ -117,7 +120,7 @@ class Stepper(nn.Module):
     @torch.no_grad()
     def look_over(self, batches: Iterable[Batch]) -> list[Tensor]:
         """The logits and features of a frozen pass over batches in the order of the ids."""
-        found = (self._passes(batch)(self.model) for batch in batches)
+        found = map(self._frozen, batches)
         rows = [(outputs.logits.clone(), outputs.features.clone()) for outputs in found]
         return [torch.cat(part) for part in zip(*rows, strict=True)]
 
@@ -146,6 +149,10 @@ class Stepper(nn.Module):
     ) -> Passes:
         rng = SampleRng(self.seed, epoch, batch.ids)
         return Passes(batch, rng, self.ranks, self.model.preprocessing, random_crop, progress)
+
+    @keeps_memory
+    def _frozen(self, batch: Batch) -> Outputs:
+        return self._passes(batch)(self.model)
 
     def _forward(self, passes: Passes) -> tuple[Outputs, Tensor]:
         """Run every network on the plain view, with gradient only where a loss can use it.
