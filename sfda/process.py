@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+IN_GLIBC = platform.libc_ver()[0] == "glibc"
+
 
 def set_up_process() -> None:
     sys.path.append(os.getcwd())  # For components in the user's own files.
@@ -17,7 +19,7 @@ def set_up_process() -> None:
     warnings.filterwarnings(
         "ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)"
     )
-    if platform.libc_ver()[0] == "glibc":
+    if IN_GLIBC:
         # Keep freed memory: by default each large tensor is mapped anew, a page fault at a time.
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

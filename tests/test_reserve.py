@@ -11,7 +11,7 @@ import torch
 
 from sfda import Adapter, SourceModel
 from sfda.models import Architecture
-from sfda.step.reserve import IN_GLIBC
+from sfda.process import IN_GLIBC
 
 
 def memory():

@@ -47,14 +47,7 @@ def test_comet_step_equals_the_plain_computation(model, images, monkeypatch):
     monkeypatch.setattr(passes, "CHUNK_PIXELS", 4 * 16 * 16)
     adapter = half_selecting(model, images)
     plain = deepcopy(adapter)
-    gradients = {}
-
-    def keep_gradients(loss):
-        loss.backward()
-        gradients.update({n: w.grad for n, w in adapter.named_parameters() if w.requires_grad})
-        return True
-
-    step = adapter.adapt(adapter.as_batch(images), keep_gradients)
+    step, gradients, _ = gradients_of_a_step(adapter, adapter.as_batch(images))
     assert 0.3 < step.pseudo.selected.float().mean() < 0.7
 
     # Every row and both views in one piece, with gradient, through the layers as they are.

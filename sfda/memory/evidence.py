@@ -91,7 +91,7 @@ class PooledEvidence(Memory, Counting):
         # A lead beyond the spread between images is no bias, but a class that fills the stream.
         spread, mean = torch.std_mean(_centred(logits), dim=0, correction=0)
         self.bias.copy_(mean.clamp(-spread, spread))
-        self.scale.copy_(_centred(logits - self.bias).amax(dim=1).mean().clamp(min=TINY))
+        self.scale.copy_(self._unbiased(logits).amax(dim=1).mean().clamp(min=TINY))
         self.mean_doubt.copy_(doubt(logits).mean())
 
     def _spread(self, looks: Tensor, logits: Tensor) -> None:
@@ -116,8 +116,11 @@ class PooledEvidence(Memory, Counting):
         own_prototypes = prototypes[support[:, :-1].argmax(dim=1)]
         self.explained.copy_((clusters * own_prototypes).sum(dim=1).mean())
 
+    def _unbiased(self, logits: Tensor) -> Tensor:
+        return _centred(logits - self.bias)
+
     def _lean(self, logits: Tensor) -> Tensor:
-        return F.normalize(_centred(logits - self.bias))
+        return F.normalize(self._unbiased(logits))
 
     def _add_leanings(self, looks: Tensor, leanings: Tensor) -> Tensor:
         """Turn the cosines of embeddings into those of embeddings and logits together, in place."""
@@ -128,7 +131,7 @@ class PooledEvidence(Memory, Counting):
 
     def _vote(self, logits: Tensor) -> Tensor:
         """Probabilities above chance, whatever the size of the model's logits."""
-        return _centred((2 * _centred(logits - self.bias) / self.scale).softmax(dim=1))
+        return _centred((2 * self._unbiased(logits) / self.scale).softmax(dim=1))
 
     def _seed(self, votes: Tensor, logits: Tensor) -> Tensor:
         """The winning vote, fading below its class's peak; and in a last column, 1 − doubt."""

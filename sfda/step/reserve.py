@@ -7,7 +7,6 @@ its heap, so it is enough to leave a large one there.
 
 import ctypes
 import mmap
-import platform
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,9 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-if IN_GLIBC := platform.libc_ver()[0] == "glibc":
+from sfda.process import IN_GLIBC
+
+if IN_GLIBC:
     import resource
 
 F = TypeVar("F", bound=Callable[..., Any])
