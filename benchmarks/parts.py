@@ -13,14 +13,14 @@ from PIL import Image
 from workload import BATCH, Workload
 
 from sfda import Adapter, Outputs, SourceModel
+from sfda._utils.process import set_up_process
+from sfda._utils.randomness import SampleRng
 from sfda.cli.run import Run
 from sfda.data import ImageCache, JitterAndWarp
 from sfda.data.decoding import decode
 from sfda.data.rand_augment import RandAugment
 from sfda.experiments.sweep_runner import LEAN
 from sfda.models import Architecture, Preprocessing
-from sfda.process import set_up_process
-from sfda.randomness import SampleRng
 
 
 def seconds(work: Callable[[], object], repeats: int = 5) -> float:

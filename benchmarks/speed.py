@@ -25,12 +25,12 @@ from plain import METHODS, run_plain
 from workload import BATCH, Stopwatch, Workload
 
 from sfda import AdaptationModule, Adapter, InputError, SourceModel, presets
+from sfda._utils.process import set_up_process
+from sfda._utils.ranks import Ranks
 from sfda.cli.run import Run
 from sfda.data import ImageLoader, find_images
 from sfda.modules import SourceTrainingModule
-from sfda.process import set_up_process
 from sfda.pseudo_labelers import MeanTeacherLabeler, SimulatedLabeler
-from sfda.ranks import Ranks
 
 # How many batches pass the network per step (without gradient, with it), if not (0, 1).
 PASSES = {

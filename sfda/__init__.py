@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sfda._utils.errors import InputError as InputError
     from sfda.adapter import Adapter as Adapter
-    from sfda.errors import InputError as InputError
     from sfda.models import SourceModel as SourceModel
     from sfda.modules import AdaptationModule as AdaptationModule
     from sfda.modules import SourceTrainingModule as SourceTrainingModule
@@ -19,7 +19,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "AdaptationModule": "modules",
     "Adapter": "adapter",
-    "InputError": "errors",
+    "InputError": "_utils.errors",
     "Outputs": "types",
     "Prediction": "types",
     "PseudoLabels": "types",

@@ -4,8 +4,8 @@ import sys
 from importlib import import_module
 
 from sfda import __version__
-from sfda.errors import InputError
-from sfda.process import lasting_imports, set_up_process
+from sfda._utils.errors import InputError
+from sfda._utils.process import lasting_imports, set_up_process
 
 # Each command's module has `main(command, args)`.
 COMMANDS = {

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from sfda import presets
-from sfda.counting import Counting
-from sfda.errors import InputError
-from sfda.files import check_format, replacing
+from sfda._utils.counting import Counting
+from sfda._utils.errors import InputError
+from sfda._utils.files import atomic_write, check_format
+from sfda._utils.ranks import Ranks
+from sfda.engine import storage
+from sfda.engine.core import Stepper
 from sfda.method import Method
 from sfda.models import SourceModel
 from sfda.models.folder import load_strictly
 from sfda.models.preprocessing import check_images
 from sfda.models.weights import read_checkpoint
 from sfda.predictors import Predictor
-from sfda.ranks import Ranks
-from sfda.step import storage
-from sfda.step.core import Stepper
 from sfda.types import Batch, Prediction
 
 STATE_FORMAT = 1
@@ -123,7 +123,7 @@ class Adapter(Stepper, Counting):
 
     def save_state(self, path: str | PathLike[str]) -> None:
         """Write all that is needed to carry on with the stream later."""
-        with replacing(Path(path)) as file:
+        with atomic_write(Path(path)) as file:
             torch.save(self._state(), file)
 
     def load_state(self, path: str | PathLike[str]) -> None:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sfda._utils.errors import InputError
+from sfda._utils.files import atomic_write
 from sfda.adapter import Adapter
-from sfda.errors import InputError
-from sfda.files import replacing
 from sfda.models import Preprocessing
-from sfda.models.cutting import private_copy
+from sfda.models.splitting import private_copy
 from sfda.predictors import EntropyPredictor, EntropySplitPredictor, EvidencePredictor
 from sfda.types import Outputs, Prediction
 
@@ -87,7 +87,7 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
     content = program.model_proto.SerializeToString()
     _check(content, deployed, names, images)
-    with replacing(Path(file)) as opened:
+    with atomic_write(Path(file)) as opened:
         opened.write(content)
 
     left_out = [_resizing(model.preprocessing)]

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 
+from sfda._utils.errors import InputError, check_choice, check_range, positive
 from sfda.component import Memory
-from sfda.errors import InputError, check_choice, positive, within
 from sfda.losses import Loss, Weighting
 from sfda.models.norm import NormMode
 from sfda.models.source_model import Part
@@ -66,10 +66,10 @@ class Method:
     def __post_init__(self) -> None:
         if not isinstance(self.loss, dict):
             self.loss = {"main": self.loss}
-        within("lr", self.lr)
-        within("backbone_lr_scale", self.backbone_lr_scale)
+        check_range("lr", self.lr)
+        check_range("backbone_lr_scale", self.backbone_lr_scale)
         if self.threshold is not None:
-            within("threshold", self.threshold, 0, 1)
+            check_range("threshold", self.threshold, 0, 1)
         if self.clip_norm is not None:
             positive("clip_norm", self.clip_norm)
         for name, kind in {"norm": NormMode, "trainable": Part, "crop": Crop}.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from sfda.errors import InputError, parser_error
+from sfda._utils.errors import InputError, parser_error
 
 DEFAULT = "auto"
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sfda._utils.randomness import seeded
 from sfda.adapter import Adapter
 from sfda.component import Component, Memory, Task
 from sfda.losses import CrossEntropyLoss, Loss, Weighting
 from sfda.models import Architecture, SourceModel
 from sfda.predictors import Predictor
 from sfda.pseudo_labelers import PseudoLabeler
-from sfda.randomness import seeded
 from sfda.types import Batch, Outputs, PseudoLabels, Step
 
 Make = Callable[[], Component]

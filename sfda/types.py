@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda.randomness import SampleRng
+from sfda._utils.randomness import SampleRng
 
 UNKNOWN = "unknown"
 """The name of label K."""

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from sfda import presets
 from sfda.cli.run import Run
 from sfda.data import find_images
-from sfda.run_folder import flatten
+from sfda.reporting.run_folder import flatten
 
 SOURCE_CLASSES = ["ant", "bee", "cat", "dog"]
 TARGET_CLASSES = ["ant", "bee", "dog", "eel"]

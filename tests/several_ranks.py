@@ -9,10 +9,10 @@ from helpers import load_images, run, short_run
 from timm.layers import BatchNormAct2d
 
 from sfda import Adapter, SourceModel, presets
+from sfda._utils.ranks import Ranks
+from sfda.engine import passes
 from sfda.models.norm import replace_batch_norms
 from sfda.pseudo_labelers import MeanTeacherLabeler
-from sfda.ranks import Ranks
-from sfda.step import passes
 from sfda.types import Batch
 
 

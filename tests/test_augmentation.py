@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kstest
 
+from sfda._utils.randomness import SampleRng
 from sfda.data import JitterAndWarp, image_ops
 from sfda.models import Preprocessing
-from sfda.randomness import SampleRng
 
 
 def images(seed, count=3, size=12):

@@ -14,15 +14,15 @@ from sklearn.metrics.pairwise import cosine_similarity
 from torch import nn
 
 from sfda import Adapter, presets
+from sfda._utils.randomness import SampleRng
+from sfda._utils.ranks import Ranks
+from sfda.engine.wiring import Wiring
 from sfda.memory import PooledEvidence, Reservoir
 from sfda.memory.graph import NeighbourGraph
 from sfda.memory.likeness import Likeness
 from sfda.models.norm import replace_batch_norms
 from sfda.models.tapered import normalization_for
 from sfda.predictors import EvidencePredictor
-from sfda.randomness import SampleRng
-from sfda.ranks import Ranks
-from sfda.step.wiring import Wiring
 from sfda.types import Outputs
 
 CLASSES, WIDTH = 6, 64

@@ -19,13 +19,13 @@ from sklearn.mixture import GaussianMixture
 from sfda import Adapter, InputError, Outputs, PseudoLabels, SourceModel, losses, presets
 from sfda.cli.run import Run
 from sfda.data import Augmentation
+from sfda.engine.wiring import Wiring
 from sfda.memory import ClassCount, FeatureBank, SourcePull, class_count, neighbours
 from sfda.memory.clustering import k_means, two_means_boundary
 from sfda.models import Architecture
 from sfda.predictors import EntropySplitPredictor, PriorCorrectedPredictor
 from sfda.pseudo_labelers import CentroidLabeler, DecompositionLabeler, OneVsAllLabeler
-from sfda.run_folder import flatten
-from sfda.step.wiring import Wiring
+from sfda.reporting.run_folder import flatten
 
 K, D, N = 4, 12, 60
 seeds = st.integers(0, 10_000)

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sfda import Adapter, InputError, Outputs, PseudoLabels
+from sfda.engine.wiring import Wiring
 from sfda.losses import ContrastiveLoss, CrossEntropyLoss, EntropySeparationLoss
 from sfda.memory import MovingAveragePrototypes, RunningMeanPrototypes, SourcePrototypes
 from sfda.models import Architecture, SourceModel
-from sfda.step.wiring import Wiring
 from sfda.types import normalized_entropy
 
 

@@ -12,16 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sfda import Adapter, presets
+from sfda._utils.errors import InputError
+from sfda._utils.randomness import SampleRng
 from sfda.component import Task
 from sfda.data import RandAugment
-from sfda.errors import InputError
 from sfda.experiments import report
 from sfda.experiments.epoch_curves import epoch_curves
 from sfda.experiments.sweep_file import read_cells
 from sfda.losses import ClassWiseWeighting, ConsistencyLoss, DiversityLoss, PrototypeWeighting
 from sfda.memory import ClassBank, FeatureBank
 from sfda.pseudo_labelers import SamplingLabeler, ThresholdLabeler
-from sfda.randomness import SampleRng
 from sfda.types import Outputs, PseudoLabels
 
 K, WIDTH = 5, 3

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from sfda.engine.folding import foldable_pairs, folded
 from sfda.models import Architecture, SourceModel
 from sfda.models.norm import batch_norms, replace_batch_norms
-from sfda.step.folding import foldable_pairs, folded
 
 
 class Tangle(nn.Module):

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 
 from sfda import AdaptationModule
 from sfda.callbacks import Curves
-from sfda.callbacks.health import class_spread, collapse
 from sfda.cli.summary import print_summary
 from sfda.losses import CrossEntropyLoss
+from sfda.reporting.health import class_spread, collapse
 
 COUNTS = st.lists(st.integers(0, 300), min_size=5, max_size=5)
 SELF_TRAINING = {"model.loss": {"ce": "CrossEntropyLoss"}, "report": False}

@@ -5,8 +5,8 @@ import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
 
+from sfda._utils.ranks import Ranks
 from sfda.models.norm import Normalization, replace_batch_norms
-from sfda.ranks import Ranks
 
 
 def networks(layer):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from sfda import Adapter
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
+from sfda._utils.randomness import seeded
 from sfda.losses import Loss
 from sfda.models import Architecture, SourceModel
 from sfda.pseudo_labelers import PseudoLabeler
-from sfda.randomness import seeded
 from sfda.testing import discover
 from sfda.types import Batch
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms import InterpolationMode, v2
 
+from sfda._utils.errors import InputError
+from sfda._utils.randomness import SampleRng
 from sfda.data import RandAugment
 from sfda.data.rand_augment import OPERATIONS
-from sfda.errors import InputError
-from sfda.randomness import SampleRng
 
 SIDE = 48
 THEIRS = v2.RandAugment._AUGMENTATION_SPACE

@@ -12,7 +12,7 @@ import torch
 from helpers import assert_same_run, command_line
 
 from sfda import presets
-from sfda.ranks import Ranks
+from sfda._utils.ranks import Ranks
 
 
 def launch(size, nodes, *args):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.colors import to_hex
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 from sfda.experiments import report, tables
 from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import read_runs
@@ -88,7 +88,7 @@ def test_sweeps_stay_apart_unless_asked_and_doubtful_averages_are_named(capsys):
     assert reported()["m", "p_pda"]["n"] == "2"
     warnings = capsys.readouterr().err
     assert "repeat a method" in warnings
-    assert "different settings" in warnings
+    assert "settings differ" in warnings
 
 
 def test_plain_runs_are_named_by_preset_and_by_what_sets_them_apart(source_folder, target_images):

@@ -23,11 +23,11 @@ from sklearn.metrics import confusion_matrix
 from test_resume import SignalAfter, attempt
 
 from sfda import SourceModel
-from sfda.callbacks.breakdown import Breakdown
-from sfda.callbacks.report import charts
-from sfda.callbacks.report.features import principal_plane, turned_towards
 from sfda.cli.run import Run
 from sfda.models import Architecture
+from sfda.reporting.breakdown import Breakdown
+from sfda.reporting.report import charts
+from sfda.reporting.report.features import principal_plane, turned_towards
 
 ODD_NAMES = ["<b>x</b>", "=1+1", '"><script>alert(1)</script>', "{{ 7 * 7 }}"]
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from sfda import Adapter, SourceModel
+from sfda._utils.process import IN_GLIBC
 from sfda.models import Architecture
-from sfda.process import IN_GLIBC
 
 
 def memory():

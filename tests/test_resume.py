@@ -19,7 +19,7 @@ from sfda import AdaptationModule, InputError, SourceModel, presets
 from sfda.callbacks import Checkpoints
 from sfda.cli.run import Run, main
 from sfda.data import ImageLoader, find_images
-from sfda.run_folder import RunFolder
+from sfda.reporting.run_folder import RunFolder
 
 
 class SignalAfter(lightning.Callback):

@@ -65,7 +65,7 @@ def test_stream_keeps_no_tensor_per_batch(model, images):
 def test_image_of_the_input_size_is_taken_as_it_is(model, target_images):
     model.preprocessing = Preprocessing(16, margin=3)
     loader = ImageLoader(find_images(target_images), 53, shuffle=False)
-    (batch,) = loader.bind(model, sfda.ranks.Ranks(), model.device)
+    (batch,) = loader.bind(model, sfda._utils.ranks.Ranks(), model.device)
     pixels = load_images(target_images)[0]
     for resized in (batch.images, Adapter(model).as_batch(pixels).images):
         assert torch.equal(model.preprocessing.crop(resized), pixels)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sfda import Adapter, presets
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 from sfda.pseudo_labelers import SimulatedLabeler
 from sfda.types import NO_LABEL, Outputs
 

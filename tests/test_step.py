@@ -11,12 +11,12 @@ import torch
 from helpers import load_images, same_state
 
 from sfda import Adapter, InputError, Outputs, PseudoLabels
+from sfda._utils.randomness import SampleRng
 from sfda.data import JitterAndWarp
+from sfda.engine import passes
 from sfda.losses import ContrastiveLoss, CrossEntropyLoss, EntropySeparationLoss, Loss
 from sfda.models import SourceModel
 from sfda.pseudo_labelers import MeanTeacherLabeler, PseudoLabeler, SimulatedLabeler
-from sfda.randomness import SampleRng
-from sfda.step import passes
 from sfda.types import Batch
 
 

@@ -15,13 +15,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sfda import presets
+from sfda._utils.errors import InputError
 from sfda.callbacks import WandbDashboard
 from sfda.cli.run import Run
-from sfda.errors import InputError
+from sfda.engine.core import Stepper
 from sfda.experiments import sweep, sweep_runner
 from sfda.experiments.sweep_file import read_cells, shard
 from sfda.modules import ImageDataModule
-from sfda.step.core import Stepper
 
 SHIPPED = sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))
 ONE_TASK = "tasks: [{pairs: {p: {source: a, target: b}}}]\n"

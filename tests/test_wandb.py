@@ -18,9 +18,9 @@ from test_resume import SignalAfter, attempt
 
 from sfda import InputError
 from sfda.callbacks import WandbOptions
-from sfda.callbacks.wandb_runs import start_run
 from sfda.cli import dashboard
 from sfda.experiments import sweep
+from sfda.reporting.wandb_runs import start_run
 
 wandb = pytest.importorskip("wandb")
 BLOCK = 32768

@@ -5,7 +5,7 @@ from sfda.callbacks.checkpoints import Checkpoints
 from sfda.callbacks.curves import Curves
 from sfda.callbacks.run_writer import RunWriter
 from sfda.callbacks.wandb_dashboard import WandbDashboard
-from sfda.callbacks.wandb_runs import WandbOptions
+from sfda.reporting.wandb_runs import WandbOptions
 
 __all__ = [
     "Checkpoints",

@@ -10,8 +10,8 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from sfda.errors import within
-from sfda.files import check_format, replacing
+from sfda._utils.errors import check_range
+from sfda._utils.files import atomic_write, check_format
 
 FORMAT = 1
 
@@ -31,7 +31,7 @@ class Checkpoints(Checkpoint):
     """
 
     def __init__(self, path: str | Path, minutes: float = 5.0) -> None:
-        self.path, self.seconds = Path(path), 60 * within("The checkpoint interval", minutes)
+        self.path, self.seconds = Path(path), 60 * check_range("The checkpoint interval", minutes)
         self._signal = 0
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -87,5 +87,5 @@ class Checkpoints(Checkpoint):
 
 class _AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
-        with replacing(Path(path)) as file:
+        with atomic_write(Path(path)) as file:
             torch.save(checkpoint, file)

@@ -11,8 +11,8 @@ from lightning import Trainer
 from torch import Tensor, nn
 
 from sfda.callbacks.base import StepCallback
-from sfda.callbacks.health import Health
 from sfda.metrics import PseudoLabelScores, Scores, defined
+from sfda.reporting.health import Health
 from sfda.types import Step
 
 if TYPE_CHECKING:

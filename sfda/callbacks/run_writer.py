@@ -12,17 +12,17 @@ import pandas as pd
 from lightning import Trainer
 
 from sfda import __version__
+from sfda._utils.errors import abbreviate
+from sfda._utils.files import write_text
 from sfda.callbacks.base import StepCallback
-from sfda.callbacks.breakdown import Breakdown
 from sfda.callbacks.curves import Curves
-from sfda.callbacks.domain_scores import domain_scores
-from sfda.callbacks.record import Record
-from sfda.callbacks.report import FeatureSample, write_report
 from sfda.data import ImageLoader
 from sfda.data.image_set import match_classes
-from sfda.errors import some
-from sfda.files import write_text
-from sfda.run_folder import RunFolder
+from sfda.reporting.breakdown import Breakdown
+from sfda.reporting.domain_scores import domain_scores
+from sfda.reporting.record import Record
+from sfda.reporting.report import FeatureSample, write_report
+from sfda.reporting.run_folder import RunFolder
 from sfda.types import Step
 
 if TYPE_CHECKING:
@@ -77,8 +77,8 @@ class RunWriter(StepCallback):
         if images.class_names and not match_classes(images.class_names, class_names):
             log.warning(
                 "All images count as unknown: the data's classes are %s, and the model's %s.",
-                some(images.class_names),
-                some(class_names),
+                abbreviate(images.class_names),
+                abbreviate(class_names),
             )
         if self.holdout and (baseline := module.adapter.baseline) and self._resumed is None:
             steps = module.frozen_pass(self.holdout)

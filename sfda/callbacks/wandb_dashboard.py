@@ -10,10 +10,10 @@ from lightning import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from sfda.callbacks.base import StepCallback
-from sfda.callbacks.breakdown import BINS, Breakdown, ClassRow
 from sfda.callbacks.run_writer import RunWriter
-from sfda.callbacks.wandb_runs import WandbOptions, start_run, table
-from sfda.run_folder import flatten
+from sfda.reporting.breakdown import BINS, Breakdown, ClassRow
+from sfda.reporting.run_folder import flatten
+from sfda.reporting.wandb_runs import WandbOptions, start_run, table
 
 if TYPE_CHECKING:
     from sfda.modules import StepModule

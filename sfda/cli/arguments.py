@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from sfda import presets
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 
 PARTS = {"pseudo_labeler", "loss", "predictor"}
 ORDERS = ("data.split.order", "data.class_order", "model.class_names")  # Or a list's name.

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from sfda.__main__ import COMMANDS
+from sfda._utils.errors import InputError
 from sfda.cli.arguments import read_names
-from sfda.errors import InputError
 
 
 class CommandParser(argparse.ArgumentParser):

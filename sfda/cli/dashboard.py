@@ -4,8 +4,8 @@ import re
 from importlib.util import find_spec
 from typing import Any
 
+from sfda._utils.errors import InputError
 from sfda.cli.commands import CommandParser
-from sfda.errors import InputError
 
 
 def main(command: str, args: list[str]) -> None:
@@ -18,7 +18,7 @@ def main(command: str, args: list[str]) -> None:
 
     import wandb
 
-    from sfda.callbacks.wandb_runs import has_key, project_name
+    from sfda.reporting.wandb_runs import has_key, project_name
 
     try:
         if not has_key():
@@ -36,8 +36,8 @@ def workspace(entity: str, project: str) -> Any:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as workspaces
 
-    from sfda.callbacks.panels import SCORES, SECTIONS, Panel
     from sfda.callbacks.wandb_dashboard import CHARTS, PER_CLASS, SWEEP_HEAT_MAPS, SWEEP_TABLE
+    from sfda.reporting.panels import SCORES, SECTIONS, Panel
 
     def curves(panel: Panel) -> Any:
         keys: list[Any] = [key for key in panel.lines if not key.endswith("/")]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from sfda._utils.errors import InputError
 from sfda.cli.commands import CommandParser
-from sfda.errors import InputError
 
 
 def main(command: str, args: list[str]) -> None:

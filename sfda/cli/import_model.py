@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from sfda._utils.errors import InputError, abbreviate
 from sfda.cli.commands import CommandParser, model_options
-from sfda.errors import InputError, some
 
 
 def main(command: str, args: list[str]) -> None:
@@ -23,7 +23,7 @@ def main(command: str, args: list[str]) -> None:
     model = import_model(options.source, **model_options(options))
     model.save(options.folder)
     print(f"Network: {model.architecture.backbone}, with {model.feature_dim} features")
-    print(f"Classes ({model.num_classes}): {some(model.class_names, 10)}")
+    print(f"Classes ({model.num_classes}): {abbreviate(model.class_names, 10)}")
     print(f"Images: {model.preprocessing}")
     print(f"The model is in {options.folder}")
     if model.architecture.backbone == CUSTOM:

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from sfda._utils.errors import InputError, abbreviate
 from sfda.cli.commands import CommandParser, model_options
-from sfda.errors import InputError, some
 
 if TYPE_CHECKING:
     from sfda.data import ImageSet
@@ -58,7 +58,7 @@ def _print_classes(console: Console, images: ImageSet, known: list[str] | None) 
         absent = [name for index, name in enumerate(known) if index not in matches.values()]
         new = len(names) - len(matches)
         console.print(f"Classes shared with the model: {len(matches)}. Unknown to it: {new}.")
-        console.print(f"Its classes without images: {some(absent, 10) or 'none'}.")
+        console.print(f"Its classes without images: {abbreviate(absent, 10) or 'none'}.")
 
 
 def _print_files(console: Console, images: ImageSet) -> None:
@@ -78,7 +78,9 @@ def _print_files(console: Console, images: ImageSet) -> None:
                 else:
                     sizes[result] += 1
     usual = (f"{width}×{height} ({count})" for (width, height), count in sizes.most_common())
-    console.print(f"{len(images) - sizes.total()} unreadable. Sizes: {some(usual, 3) or 'none'}.")
+    console.print(
+        f"{len(images) - sizes.total()} unreadable. Sizes: {abbreviate(usual, 3) or 'none'}."
+    )
 
 
 def _printable(text: str) -> str:

@@ -11,15 +11,15 @@ from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from sfda._utils.errors import InputError, parser_error
 from sfda.callbacks import Checkpoints, Curves, RunWriter, WandbDashboard, WandbOptions
 from sfda.callbacks.checkpoints import Interrupted
 from sfda.cli.arguments import prepare
 from sfda.cli.summary import print_summary
 from sfda.data import ImageCache
-from sfda.errors import InputError, parser_error
 from sfda.modules import AdaptationModule, ImageDataModule, SourceTrainingModule
 from sfda.modules.trainer_checks import check_trainer
-from sfda.run_folder import RunFolder, binding_settings
+from sfda.reporting.run_folder import RunFolder, binding_settings
 
 TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_model_summary": False}
 _PARSERS: dict[object, LightningArgumentParser] = {}

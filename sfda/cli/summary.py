@@ -7,9 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sfda.callbacks.health import ADVICE, alarm_line
-from sfda.callbacks.panels import PROTOCOLS, SCORES, caveats
-from sfda.run_folder import headline
+from sfda.reporting.health import ADVICE, alarm_line
+from sfda.reporting.panels import PROTOCOLS, SCORES, caveats
+from sfda.reporting.run_folder import headline
 
 
 def print_summary(results: dict[str, Any], folder: Path) -> None:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from sfda._utils.errors import InputError, check_range
 from sfda.data.benchmarks import where_to_get
 from sfda.data.decoding import ROW_MARK, open_array
 from sfda.data.image_set import ImageSet
-from sfda.errors import InputError, within
 from sfda.models.class_orders import ClassOrder, class_order
 
 LABELS = "labels.npy"
@@ -14,7 +14,7 @@ SEVERITIES = 5
 
 def read_corruption(file: Path, severity: int, order: ClassOrder | None = None) -> ImageSet:
     """Take one fifth of ``CORRUPTION.npy``. An image's path is ``FILE#ROW``."""
-    within("severity", severity, 1, SEVERITIES)
+    check_range("severity", severity, 1, SEVERITIES)
     hint = where_to_get(str(file)) or where_to_get("CIFAR-10-C")
     try:
         pixels, labels = (open_array(str(path)) for path in (file, file.with_name(LABELS)))
@@ -29,7 +29,7 @@ def read_corruption(file: Path, severity: int, order: ClassOrder | None = None) 
         )
     names = class_order(order or ("cifar100" if labels.max() >= 10 else "cifar10"))
     for label in (labels.min(), labels.max()):
-        within(f"A label in {LABELS}", int(label), 0, len(names) - 1)
+        check_range(f"A label in {LABELS}", int(label), 0, len(names) - 1)
     size = len(pixels) // SEVERITIES
     rows = range((severity - 1) * size, severity * size)
     paths = [f"{file}{ROW_MARK}{row}" for row in rows]

@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from sfda._utils.errors import check_range
+from sfda._utils.randomness import SampleRng
 from sfda.data import image_ops
-from sfda.errors import within
-from sfda.randomness import SampleRng
 
 Operation = Callable[[Tensor, Tensor], Tensor]
 
@@ -47,8 +47,12 @@ class JitterAndWarp(Augmentation):
         noise: float = 0.005,
         padding: Literal["border", "reflection"] = "border",
     ) -> None:
-        self.shift = within("shift", shift, 0, 1)
-        self.blur, self.noise, self.padding = within("blur", blur), within("noise", noise), padding
+        self.shift = check_range("shift", shift, 0, 1)
+        self.blur, self.noise, self.padding = (
+            check_range("blur", blur),
+            check_range("noise", noise),
+            padding,
+        )
 
     def __call__(self, images: Tensor, rng: SampleRng, flips: bool) -> Tensor:
         images = self._warp(self._jitter(images, rng), rng, flips)

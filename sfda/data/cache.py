@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.models import Preprocessing
 
 Pixels = NDArray[np.uint8]
@@ -17,7 +17,7 @@ class ImageCache:
     """Resized images until ``megabytes`` are full, and a quarter as much again of frozen passes."""
 
     def __init__(self, megabytes: int) -> None:
-        self.size = self.free = within("The cache's size", megabytes) * 2**20
+        self.size = self.free = check_range("The cache's size", megabytes) * 2**20
         self._images: dict[Preprocessing, dict[str, Pixels]] = {}
         self._passes: dict[Hashable, list[Tensor]] = {}  # The most recently used comes last.
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 
 # Pillow reads HEIC and JPEG XL only with a plug-in. They are listed so as to be reported.
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
+from sfda._utils.errors import InputError, abbreviate
 from sfda.data.arrays import LABELS, SEVERITIES, read_corruption
 from sfda.data.benchmarks import BENCHMARKS, is_visda_test, where_to_get
 from sfda.data.decoding import SUFFIXES
 from sfda.data.image_set import ImageSet, match_classes
 from sfda.data.lists import read_list
-from sfda.errors import InputError, some
 from sfda.models.class_orders import ClassOrder
 
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz")
@@ -53,7 +53,7 @@ def _read_folder(folder: str) -> ImageSet:
     names = set(images.classes)
     if not found and Path(folder, LABELS).exists():
         files = sorted(file.name for file in Path(folder).glob("*.npy") if file.name != LABELS)
-        raise InputError(f"Name one corruption in {folder}: {some(files)}.")
+        raise InputError(f"Name one corruption in {folder}: {abbreviate(files)}.")
     if not found:
         looked_for = " ".join(SUFFIXES)
         raise InputError(f"There are no images in {folder} ({looked_for}).{where_to_get(folder)}")
@@ -63,7 +63,7 @@ def _read_folder(folder: str) -> ImageSet:
         labels = Path(folder, "image_list.txt")
         return read_list(labels) if labels.exists() else images.without_labels()
     if _holds_domains(folder, images):
-        domains = some(images.class_names)
+        domains = abbreviate(images.class_names)
         raise InputError(f"{folder} holds domains, not classes. Name one of them: {domains}.")
     return images
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sfda._utils.errors import InputError
 from sfda.data.image_set import ImageSet, match_classes
 from sfda.data.loader import ImageLoader
-from sfda.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from sfda._utils.errors import InputError, abbreviate
 from sfda.data.decoding import decode
-from sfda.errors import InputError, some
 from sfda.types import NO_LABEL
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     taken = {plain_name(name) for name in names if name in exact}
     loose = [name for name in names if plain_name(name) in plain and plain_name(name) not in taken]
     if unclear := [name for name in loose if spellings[plain_name(name)] > 1]:
-        raise InputError(f"These classes each resemble several others: {some(unclear)}.")
+        raise InputError(f"These classes each resemble several others: {abbreviate(unclear)}.")
     matches = {name: plain[plain_name(name)] for name in loose}
     return matches | {name: exact[name] for name in names if name in exact}
 

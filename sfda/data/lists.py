@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.files import read_lines
 from sfda.data.benchmarks import is_visda_test
 from sfda.data.decoding import SUFFIXES
 from sfda.data.image_set import ImageSet, match_classes, plain_name
 from sfda.data.relocation import common_start, locate
-from sfda.errors import InputError, some
-from sfda.files import read_lines
 from sfda.models.class_orders import ClassOrder, class_order
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def read_list(file: Path, root: str | None = None, order: ClassOrder | None = No
     if words or not numbers:
         if numbers:
             mixed = "%s has numbers and words (%s) as labels. All are read as class names."
-            log.warning(mixed, file, some(words, 3))
+            log.warning(mixed, file, abbreviate(words, 3))
         return ImageSet(locate(paths, file, root), labels)
     indices = [numbers.get(label or "") for label in labels]
     names = _names_of_indices(file, paths, indices, order)
@@ -89,7 +89,7 @@ def _table_rows(file: Path, lines: list[str], start: int, delimiter: str) -> Ite
         path, label = _column(header, PATH_COLUMNS) or 0, _column(header, LABEL_COLUMNS)
         if label is None and sum(map(bool, header)) > 1:
             log.warning(
-                "%s has no label column (only %s), so nothing is scored.", file, some(titles)
+                "%s has no label column (only %s), so nothing is scored.", file, abbreviate(titles)
             )
         for row in table:
             cells = [cell.strip() for cell in row] + [""] * len(header)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from sfda._utils.errors import InputError, check_range
+from sfda._utils.ranks import Ranks
 from sfda.data.cache import ImageCache, Pixels
 from sfda.data.image_set import ImageSet
-from sfda.errors import InputError, within
 from sfda.models import Preprocessing, SourceModel
-from sfda.ranks import Ranks
 from sfda.types import NO_LABEL, Batch
 
 log = logging.getLogger(__name__)
@@ -47,9 +47,11 @@ class ImageLoader:
         num_workers: int | None = None,
         cache: ImageCache | None = None,
     ) -> None:
-        self.batch_size = int(within("batch_size", batch_size, 1))
+        self.batch_size = int(check_range("batch_size", batch_size, 1))
         self.shuffle, self.seed = shuffle, global_seed() if seed is None else seed
-        self.num_workers = None if num_workers is None else int(within("num_workers", num_workers))
+        self.num_workers = (
+            None if num_workers is None else int(check_range("num_workers", num_workers))
+        )
         self.cache = cache or ImageCache(0)
         # A sample's id is its place in the first epoch, as it would be in a live stream.
         self.images = images.subset(self._permutation(len(images), 0).tolist())

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2.functional import autocontrast, equalize
 
+from sfda._utils.errors import check_choice, check_range
+from sfda._utils.randomness import SampleRng
 from sfda.data import image_ops
 from sfda.data.augmentation import Augmentation, Operation, apply_chosen
-from sfda.errors import check_choice, within
-from sfda.randomness import SampleRng
 
 Padding = Literal["zeros", "border", "reflection"]
 
@@ -76,8 +76,8 @@ class RandAugment(Augmentation):
         invert: bool = True,
     ) -> None:
         check_choice("padding", padding, Padding)
-        self.num_ops = int(within("num_ops", num_ops, 1, 100))
-        self.magnitude = within("magnitude", magnitude, 0, FULL_MAGNITUDE)
+        self.num_ops = int(check_range("num_ops", num_ops, 1, 100))
+        self.magnitude = check_range("magnitude", magnitude, 0, FULL_MAGNITUDE)
         self.vary, self.padding, self.invert = vary, padding, invert
 
     def __call__(self, images: Tensor, rng: SampleRng, flips: bool) -> Tensor:

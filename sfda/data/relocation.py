@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
+from sfda._utils.errors import InputError
 from sfda.data.benchmarks import where_to_get
 from sfda.data.image_set import match_classes
-from sfda.errors import InputError
 
 log = logging.getLogger(__name__)
 

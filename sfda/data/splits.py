@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sfda.errors import InputError, within
+from sfda._utils.errors import InputError, check_range
 from sfda.models.class_orders import class_order
 
 Domain = Literal["source", "target"]
@@ -40,7 +40,7 @@ class ClassSplit:
         """The names that ``domain`` keeps, given the sorted names ``found`` in its data."""
         order = class_order(self.order or list(found))
         sizes = (self.shared, self.source_private, self.target_private)
-        if sum(within("A split's class count", size) for size in sizes) > len(order):
+        if sum(check_range("A split's class count", size) for size in sizes) > len(order):
             raise InputError(f"The split needs {sum(sizes)} classes, but there are {len(order)}.")
         if domain == "source":
             return order[: self.shared + self.source_private]

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from sfda.errors import InputError
-from sfda.run_folder import RunFolder
+from sfda._utils.errors import InputError
+from sfda.reporting.run_folder import RunFolder
 
 COLOURS = colormaps["tab10"]
 MOST_TASKS = 30

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from sfda.errors import InputError, some
+from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.files import atomic_write, write_text
 from sfda.experiments import tables
 from sfda.experiments.epoch_curves import epoch_curves
 from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import BASELINE, read_runs, with_baseline
 from sfda.experiments.sweep_file import ERROR_FILE, found_in
-from sfda.files import replacing, write_text
 
 FORMATS = {"md": tables.to_markdown, "csv": tables.to_csv, "tex": tables.to_latex}
 
@@ -30,7 +30,7 @@ def main(command: str, args: list[str]) -> None:
         _report(str(name), _each_seed_once(own), options, out)
     errors = [file.parent for folder in options.folders for file in folder.rglob(ERROR_FILE)]
     if errors:
-        _warn(f"{len(errors)} cells failed: {some(sorted(errors), 3)}.")
+        _warn(f"{len(errors)} cells failed: {abbreviate(sorted(errors), 3)}.")
     print(f"The files are in {out}", file=sys.stderr)
 
 
@@ -43,7 +43,7 @@ def _report(name: str, runs: pd.DataFrame, options: Namespace, out: Path) -> Non
     curves = epoch_curves(runs, options.metric.partition(".")[2]) if options.epochs else None
     for stem, figure in {name: heat_maps(runs), f"{name}-epochs": curves}.items():
         if figure:
-            with replacing(out / f"{stem}.png") as file:
+            with atomic_write(out / f"{stem}.png") as file:
                 figure.savefig(file, dpi=100)
 
 
@@ -58,11 +58,11 @@ def _as_one_sweep(runs: pd.DataFrame) -> pd.DataFrame:
 def _each_seed_once(runs: pd.DataFrame) -> pd.DataFrame:
     if (repeated := runs.duplicated(["method", "task", "seed"])).any():
         _warn(
-            f"Left out, since they repeat a method, task and seed: {some(runs.folder[repeated])}."
+            f"Left out as repeats of a method, task and seed: {abbreviate(runs.folder[repeated])}."
         )
     runs = runs[~repeated]
     if (mixed := runs.groupby(["method", "task"]).settings.transform("nunique") > 1).any():
-        _warn(f"These are averaged, but ran with different settings: {some(runs.folder[mixed])}.")
+        _warn(f"These are averaged, but their settings differ: {abbreviate(runs.folder[mixed])}.")
     return runs
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from sfda import presets
-from sfda.errors import InputError, some
+from sfda._utils.errors import InputError, abbreviate
 from sfda.experiments.sweep_file import short_keys
-from sfda.run_folder import RunFolder, binding_settings, flatten, headline
+from sfda.reporting.run_folder import RunFolder, binding_settings, flatten, headline
 
 BASELINE = "source_only"
 SOURCE_GROUPS = {"metrics": "source_metrics", "holdout": "source_holdout"}
@@ -56,7 +56,7 @@ def read_runs(*folders: str | Path, metric: str = "metrics") -> pd.DataFrame:
         elif "model.backbone" not in (config := binding_settings(folder.config.read_text("utf-8"))):
             singles.append(run | _place(config, frozen=results["protocol"] == "frozen"))
     if not cells + singles:
-        raise InputError(f"There is no finished run with {metric!r} in {some(folders)}.")
+        raise InputError(f"There is no finished run with {metric!r} in {abbreviate(folders)}.")
     cells.sort(key=lambda run: (run["sweep"], run["place"]))
     runs = pd.DataFrame([*cells, *_tell_apart(singles)])
     runs["method"] = list(map(method_name, runs.variant, runs.grid))

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sfda import presets
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
+from sfda._utils.process import lasting_imports
 from sfda.experiments.sweep_file import (
     ERROR_FILE,
     Cell,
@@ -18,8 +19,7 @@ from sfda.experiments.sweep_file import (
     read_cells,
     shard,
 )
-from sfda.process import lasting_imports
-from sfda.run_folder import RunFolder, binding_settings, headline
+from sfda.reporting.run_folder import RunFolder, binding_settings, headline
 
 
 def main(command: str, args: list[str]) -> None:

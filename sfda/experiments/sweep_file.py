@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 
 from sfda import presets
-from sfda.errors import InputError, some
-from sfda.files import check_format
+from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.files import check_format
 
 FORMAT = 1
 ERROR_FILE = "error.txt"
@@ -106,7 +106,7 @@ def read_cells(path: Path, data_root: Path) -> list[Cell]:
     if not cells:
         raise InputError(f"{path} has no cells: it needs a task, a variant and a seed.")
     if twice := [name for name, n in Counter(c.name.casefold() for c in cells).items() if n > 1]:
-        raise InputError(f"{path} names some cells twice: {some(twice, 3)}.")
+        raise InputError(f"{path} names some cells twice: {abbreviate(twice, 3)}.")
     return sorted(cells, key=lambda cell: tasks.index(cell.task))
 
 
@@ -206,7 +206,7 @@ def _mapping(value: Any, what: str, keys: Sequence[str] = ()) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a mapping, got {value!r}.")
     if keys and (strange := [key for key in value if key not in keys]):
-        raise InputError(f"{what} has no key {some(strange)}. It takes {', '.join(keys)}.")
+        raise InputError(f"{what} has no key {abbreviate(strange)}. It takes {', '.join(keys)}.")
     return value
 
 

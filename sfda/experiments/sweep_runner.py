@@ -13,13 +13,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sfda import presets
+from sfda._utils.errors import InputError
+from sfda._utils.files import write_text
 from sfda.cli.run import Run
 from sfda.data import ImageCache
-from sfda.errors import InputError
 from sfda.experiments.results import method_settings
 from sfda.experiments.sweep_file import ERROR_FILE, Cell, SweepTask
-from sfda.files import write_text
-from sfda.run_folder import RunFolder, binding_settings
+from sfda.reporting.run_folder import RunFolder, binding_settings
 
 QUIET = ("--trainer.enable_progress_bar=false", "--report=false")
 LEAN = (*QUIET, "--save_model=false")

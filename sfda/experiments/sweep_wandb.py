@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from sfda import presets
+from sfda._utils.errors import InputError
 from sfda.callbacks import WandbOptions
 from sfda.callbacks.wandb_dashboard import SWEEP_HEAT_MAPS, SWEEP_TABLE
-from sfda.callbacks.wandb_runs import start_run, table
-from sfda.errors import InputError
 from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import read_runs, with_baseline
 from sfda.experiments.tables import summarize
-from sfda.run_folder import RunFolder
+from sfda.reporting.run_folder import RunFolder
+from sfda.reporting.wandb_runs import start_run, table
 
 
 def log_summary(sweep: Path, cell: RunFolder) -> None:

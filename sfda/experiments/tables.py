@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from sfda._utils.files import as_cell
 from sfda.experiments.results import BASELINE
-from sfda.files import as_cell
 
 MARKS = {
     "oracle": ("†", "reads true target labels"),

@@ -5,9 +5,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Component
 from sfda.data.augmentation import Augmentation
-from sfda.errors import within
 from sfda.types import Outputs, PseudoLabels
 
 
@@ -37,7 +37,7 @@ class Loss(Component, ABC):
 
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()
-        self.weight = within("weight", weight)
+        self.weight = check_range("weight", weight)
 
     @abstractmethod
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:

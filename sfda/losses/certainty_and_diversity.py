@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.losses.base import Weighting
 from sfda.types import Outputs, PseudoLabels
 
@@ -26,8 +26,8 @@ class CertaintyDiversityWeighting(Weighting):
 
     def __init__(self, sharpness: float = 3.0, momentum: float = 0.9) -> None:
         super().__init__()
-        self.sharpness = within("sharpness", sharpness, 0, 20)
-        self.momentum = within("momentum", momentum, 0, 1)
+        self.sharpness = check_range("sharpness", sharpness, 0, 20)
+        self.momentum = check_range("momentum", momentum, 0, 1)
 
     def setup(self, task: Task) -> None:
         self.register_buffer("recent_probs", torch.ones(task.num_classes) / task.num_classes)

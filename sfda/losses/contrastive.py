@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sfda._utils.errors import check_range, positive
 from sfda.component import Task
 from sfda.data.augmentation import Augmentation, JitterAndWarp
-from sfda.errors import positive, within
 from sfda.losses.base import Loss, selected_mean
 from sfda.memory import Prototypes, RunningMeanPrototypes
 from sfda.types import Outputs, PseudoLabels
@@ -42,7 +42,7 @@ class ContrastiveLoss(Loss):
     ) -> None:
         super().__init__(weight)
         self.temperature = positive("temperature", temperature)
-        self.projection_dim = int(within("projection_dim", projection_dim))
+        self.projection_dim = int(check_range("projection_dim", projection_dim))
         self.view = view or JitterAndWarp()
 
     def setup(self, task: Task) -> None:

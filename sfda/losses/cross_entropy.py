@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.losses.base import Loss, selected_mean
 from sfda.types import Outputs, PseudoLabels
 
@@ -26,7 +26,7 @@ class CrossEntropyLoss(Loss):
 
     def __init__(self, weight: float = 1.0, label_smoothing: float = 0.0) -> None:
         super().__init__(weight)
-        self.label_smoothing = within("label_smoothing", label_smoothing, 0, 1)
+        self.label_smoothing = check_range("label_smoothing", label_smoothing, 0, 1)
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         targets = pseudo.distribution(outputs.num_classes).to(outputs.logits)

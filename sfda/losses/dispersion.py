@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.losses.base import Loss
 from sfda.types import Outputs, PseudoLabels
 
@@ -24,7 +24,7 @@ class DispersionLoss(Loss):
 
     def __init__(self, weight: float = 1.0, decay: float = 5.0) -> None:
         super().__init__(weight)
-        self.decay = within("decay", decay)
+        self.decay = check_range("decay", decay)
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         probs = outputs.probs

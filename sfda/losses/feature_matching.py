@@ -5,8 +5,8 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import InputError
 from sfda.component import Memory, Task
-from sfda.errors import InputError
 from sfda.losses.base import Loss
 from sfda.memory import FrozenSource, MeanTeacher
 from sfda.types import Outputs, PseudoLabels

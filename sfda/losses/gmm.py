@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import positive
 from sfda.component import Task
 from sfda.data.augmentation import Augmentation, JitterAndWarp
-from sfda.errors import positive
 from sfda.losses.base import Loss, selected_mean
 from sfda.losses.contrastive import supervised_contrastive
 from sfda.memory import GaussianMixture

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.losses.base import Loss
 from sfda.types import Outputs, PseudoLabels
 
@@ -22,7 +22,7 @@ class SoftLikelihoodRatioLoss(Loss):
 
     def __init__(self, weight: float = 1.0, clip: float = 0.99) -> None:
         super().__init__(weight)
-        self.clip = within("clip", clip, 0, 0.9999)
+        self.clip = check_range("clip", clip, 0, 0.9999)
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         probs = outputs.probs.clamp(max=self.clip)

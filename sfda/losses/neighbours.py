@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import InputError, check_range
 from sfda.component import Task
-from sfda.errors import InputError, within
 from sfda.losses.base import Loss
 from sfda.memory import FeatureBank
 from sfda.memory.neighbours import nearest_others
@@ -87,8 +87,8 @@ class ReciprocalNeighbourLoss(NeighbourLoss):
         self.second_neighbours, self.late_second_neighbours = _counts(
             "second_neighbours", second_neighbours, late_second_neighbours
         )
-        self.mutual_affinity = within("mutual_affinity", mutual_affinity)
-        self.affinity = within("affinity", affinity)
+        self.mutual_affinity = check_range("mutual_affinity", mutual_affinity)
+        self.affinity = check_range("affinity", affinity)
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         bank, first = self.bank, self.nearest(outputs)
@@ -102,8 +102,8 @@ class ReciprocalNeighbourLoss(NeighbourLoss):
 
 def _counts(name: str, early: int, late: int | None) -> tuple[int, int | None]:
     if late is not None:
-        within(f"late_{name}", late, 1, 1000)
-    return int(within(name, early, 1, 1000)), late
+        check_range(f"late_{name}", late, 1, 1000)
+    return int(check_range(name, early, 1, 1000)), late
 
 
 def _now(outputs: Outputs, early: int, late: int | None) -> int:

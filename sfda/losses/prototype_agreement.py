@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import check_choice
 from sfda.component import Task
-from sfda.errors import check_choice
 from sfda.losses.base import Weighting
 from sfda.memory import ClassBank
 from sfda.types import Outputs, PseudoLabels

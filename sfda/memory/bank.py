@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import check_choice, check_range
 from sfda.component import Memory, Task
-from sfda.errors import check_choice, within
 from sfda.models import SourceModel
 from sfda.types import Outputs
 
@@ -40,7 +40,7 @@ class FeatureBank(Memory):
     ) -> None:
         super().__init__()
         check_choice("written", written, Written)
-        self.capacity = int(within("capacity", capacity, 1, 2**24))
+        self.capacity = int(check_range("capacity", capacity, 1, 2**24))
         self.written, self.refill, self.unit_features = written, refill, unit_features
         self._waiting: Outputs | None = None  # Never outlives a step.
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.memory.bank import FeatureBank, Written
 
 # Sums are kept in fixed point: integers cancel exactly and add in any order, so they neither drift
@@ -35,7 +35,7 @@ class ClassBank(FeatureBank):
         unit_features: bool = False,
     ) -> None:
         super().__init__(capacity, written, refill, unit_features)
-        self.min_confidence = within("min_confidence", min_confidence, 0, 1)
+        self.min_confidence = check_range("min_confidence", min_confidence, 0, 1)
 
     def setup(self, task: Task) -> None:
         super().setup(task)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from sfda._utils.errors import check_range, positive
 from sfda.component import Memory, Task
-from sfda.errors import positive, within
 from sfda.types import Outputs
 
 # However small `max_samples` is, the largest candidate keeps this many images per cluster.
@@ -39,8 +39,8 @@ class ClassCount(Memory):
     ) -> None:
         super().__init__()
         positive("The smallest of the ratios", min(ratios, default=0))
-        self.ratios, self.every = list(ratios), int(within("every", every))
-        self.max_samples = int(within("max_samples", max_samples))
+        self.ratios, self.every = list(ratios), int(check_range("every", every))
+        self.max_samples = int(check_range("max_samples", max_samples))
 
     def setup(self, task: Task) -> None:
         self.register_buffer("estimate", torch.tensor(task.num_classes, dtype=torch.float64))

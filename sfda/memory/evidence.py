@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.counting import Counting
+from sfda._utils.errors import check_range
 from sfda.component import Memory, Task
-from sfda.counting import Counting
-from sfda.errors import within
 from sfda.memory.graph import NeighbourGraph
 from sfda.memory.likeness import Likeness
 from sfda.memory.reservoir import Reservoir
@@ -49,7 +49,7 @@ class PooledEvidence(Memory, Counting):
 
     def __init__(self, anchoring: float = 0.04) -> None:
         super().__init__()
-        self.anchoring = within("anchoring", anchoring, 1e-3, 1e3)
+        self.anchoring = check_range("anchoring", anchoring, 1e-3, 1e3)
         self.built_at = 0
 
     def setup(self, task: Task) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sfda.counting import Counting
+from sfda._utils.counting import Counting
 
 # A link that only one of its ends asks for keeps this share of its weight.
 ONE_WAY = 0.25

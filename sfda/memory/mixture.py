@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sfda._utils.errors import InputError, check_range
 from sfda.component import Memory, Task
-from sfda.errors import InputError, within
 from sfda.memory.networks import MeanTeacher
 from sfda.types import Outputs, normalized_entropy
 
@@ -58,10 +58,10 @@ class GaussianMixture(Memory):
         fed_by: Literal["student", "teacher"] = "student",
     ) -> None:
         super().__init__()
-        self.dim = int(within("dim", dim, 0, 4096))
-        self.decay = within("decay", decay, 0, 1)
-        self.abstain_share = within("abstain_share", abstain_share, 0, 1)
-        self.warmup_batches = int(within("warmup_batches", warmup_batches, 1))
+        self.dim = int(check_range("dim", dim, 0, 4096))
+        self.decay = check_range("decay", decay, 0, 1)
+        self.abstain_share = check_range("abstain_share", abstain_share, 0, 1)
+        self.warmup_batches = int(check_range("warmup_batches", warmup_batches, 1))
         if fed_by not in ("student", "teacher"):
             raise InputError(f"fed_by must be student or teacher, got {fed_by!r}.")
         self.fed_by = fed_by

@@ -4,8 +4,8 @@ from copy import deepcopy
 
 import torch
 
+from sfda._utils.errors import check_range
 from sfda.component import Memory, Task
-from sfda.errors import within
 from sfda.models import SourceModel
 from sfda.models.norm import BatchNorm, batch_norms
 
@@ -35,7 +35,7 @@ class MeanTeacher(NetworkCopy):
 
     def __init__(self, momentum: float = 0.999) -> None:
         super().__init__()
-        self.momentum = within("momentum", momentum, 0, 1)
+        self.momentum = check_range("momentum", momentum, 0, 1)
 
     def setup(self, task: Task) -> None:
         super().setup(task)

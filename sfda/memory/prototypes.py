@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Memory, Task
-from sfda.errors import within
 from sfda.types import Outputs, PseudoLabels
 
 
@@ -53,7 +53,7 @@ class MovingAveragePrototypes(Prototypes):
 
     def __init__(self, rate: float = 0.001, from_source: bool = False) -> None:
         super().__init__()
-        self.rate = within("rate", rate, 0, 1)
+        self.rate = check_range("rate", rate, 0, 1)
         self.from_source = self.uses_source = from_source
 
     def rates(self, new: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from sfda._utils.counting import Counting
+from sfda._utils.errors import check_range
 from sfda.component import Memory, Task
-from sfda.counting import Counting
-from sfda.errors import within
 from sfda.types import Outputs
 
 # Unless it is given, the capacity is this many rows per class, within these bounds.
@@ -31,8 +31,10 @@ class Reservoir(Memory, Counting):
 
     def __init__(self, capacity: int | None = None, horizon: float = 8.0) -> None:
         super().__init__()
-        self.capacity = None if capacity is None else int(within("capacity", capacity, 1, 2**14))
-        self.horizon = within("horizon", horizon, 1)
+        self.capacity = (
+            None if capacity is None else int(check_range("capacity", capacity, 1, 2**14))
+        )
+        self.horizon = check_range("horizon", horizon, 1)
         self.seen = self.written = 0
 
     def setup(self, task: Task) -> None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.memory.networks import NetworkCopy
 from sfda.models import SourceModel
 
@@ -20,7 +20,7 @@ class SourcePull(NetworkCopy):
 
     def __init__(self, rate: float = 0.01) -> None:
         super().__init__()
-        self.rate = within("rate", rate, 0, 1)
+        self.rate = check_range("rate", rate, 0, 1)
 
     def after_step(self, student: SourceModel) -> None:
         pairs = zip(student.parameters(), self.network.parameters(), strict=True)

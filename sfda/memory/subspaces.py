@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import InputError
 from sfda.component import Memory, Task
-from sfda.errors import InputError
 
 
 class Subspaces(Memory):

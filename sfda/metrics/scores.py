@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 from sfda.types import NO_LABEL
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from sfda.errors import within
-from sfda.models.cutting import cut
+from sfda._utils.errors import check_range
 from sfda.models.libraries import TORCHVISION, build_named, own_preprocessing
 from sfda.models.preprocessing import Preprocessing
+from sfda.models.splitting import split_head
 
 SMALL_CNN = "small_cnn"
 CUSTOM = "custom"
@@ -42,7 +42,7 @@ class Architecture:
             size = preprocessing.side - preprocessing.margin
             width = backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
         bottleneck: nn.Module = nn.Identity()
-        if within("bottleneck", self.bottleneck, 0, 2**16):
+        if check_range("bottleneck", self.bottleneck, 0, 2**16):
             bottleneck = nn.Sequential(
                 _xavier_linear(width, self.bottleneck), nn.BatchNorm1d(self.bottleneck)
             )
@@ -59,7 +59,7 @@ def _xavier_linear(inputs: int, outputs: int) -> nn.Linear:
 
 def _small_cnn(image_size: int) -> tuple[nn.Module, Preprocessing]:
     """Three strided convolutions, for digit-sized images."""
-    within(f"image_size of {SMALL_CNN}", image_size, 8, 128)
+    check_range(f"image_size of {SMALL_CNN}", image_size, 8, 128)
     layers: list[nn.Module] = []
     for inputs, outputs, kernel in [(3, 32, 5), (32, 64, 3), (64, 128, 3)]:
         convolution = nn.Conv2d(inputs, outputs, kernel, stride=2, padding=kernel // 2, bias=False)
@@ -76,6 +76,6 @@ def _named_backbone(
     network = build_named(name, 1000 if has_head else 0, image_size, pretrained)
     own = own_preprocessing(network, image_size)
     size = image_size or own.get("image_size", 224)
-    backbone = cut(network, size, channels=3).backbone if has_head else network
+    backbone = split_head(network, size, channels=3).backbone if has_head else network
     # The recipe resizes to 256 for a crop of 224.
     return backbone, Preprocessing(size, own["mean"], own["std"], margin=round(size / 7))

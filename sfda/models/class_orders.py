@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from sfda.errors import InputError
-from sfda.files import read_lines
+from sfda._utils.errors import InputError
+from sfda._utils.files import read_lines
 from sfda.models.folder import read_config
 
 ClassOrder = Sequence[str] | str | PathLike[str]

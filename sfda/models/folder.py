@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sfda.errors import InputError, some
-from sfda.files import read_json, replacing, write_json
+from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.files import atomic_write, read_json, write_json
 
 FORMAT = 1
 CONFIG = "config.json"
@@ -25,7 +25,7 @@ def write_folder(folder: Path, config: dict[str, Any], parts: Mapping[str, nn.Mo
         for name, part in parts.items()
         for key, tensor in part.state_dict(prefix=f"{name}.").items()
     }
-    with replacing(folder / WEIGHTS) as file:
+    with atomic_write(folder / WEIGHTS) as file:
         file.write(safetensors.torch.save(tensors))
         write_json(
             folder / CONFIG, {"format": FORMAT, **config}
@@ -84,6 +84,6 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], origin: obje
             if key in weights and own[key].shape != weights[key].shape
         ],
     }
-    if found := [f"{kind}: {some(keys, 3)}" for kind, keys in differences.items() if keys]:
+    if found := [f"{kind}: {abbreviate(keys, 3)}" for kind, keys in differences.items() if keys]:
         raise InputError(f"The weights in {origin} do not fit the network ({'; '.join(found)}).")
     module.load_state_dict(weights)

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 from sfda.models.class_orders import ClassOrder, class_order, standard_orders
-from sfda.models.cutting import private_copy
 from sfda.models.folder import CONFIG, read_config
 from sfda.models.libraries import TORCHVISION, build_named, is_named_network
 from sfda.models.research_checkpoints import SHOT_FILES, Parts, parts_in, read_shot
 from sfda.models.source_model import SourceModel
+from sfda.models.splitting import private_copy
 from sfda.models.weights import load_foreign, read_checkpoint, state_dict_in, under
 
 HUB = "hf-hub:"

@@ -7,7 +7,7 @@ from typing import Any
 import torchvision.models
 from torch import nn
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 
 TORCHVISION = "torchvision:"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sfda.counting import Counting
-from sfda.errors import InputError
-from sfda.ranks import Ranks
+from sfda._utils.counting import Counting
+from sfda._utils.errors import InputError
+from sfda._utils.ranks import Ranks
 
 NormMode = Literal["frozen", "batch", "running", "tapered"]
 """Normalise with the stored statistics, with the batch's, with the stored ones after the batch has

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
-from sfda.errors import InputError, within
-from sfda.randomness import SampleRng
+from sfda._utils.errors import InputError, check_range
+from sfda._utils.randomness import SampleRng
 
 LONGEST_ASPECT = 8
 
@@ -46,8 +46,8 @@ class Preprocessing:
         if self.image_size is not None:
             if not isinstance(self.image_size, int):
                 raise InputError(f"image_size is the side of a square, got {self.image_size!r}.")
-            within("image_size", self.image_size, 8, 4096)
-        within("margin", self.margin, 0, 4096 if self.image_size else 0)
+            check_range("image_size", self.image_size, 8, 4096)
+        check_range("margin", self.margin, 0, 4096 if self.image_size else 0)
         if self.channels not in (1, 3) or self.interpolation not in ("bilinear", "bicubic"):
             raise InputError("channels must be 1 or 3, and interpolation bilinear or bicubic.")
         for name in ("mean", "std"):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 from sfda.models.architecture import Architecture
 from sfda.models.weights import read_checkpoint, state_dict_in, under
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from sfda.errors import InputError, some
+from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.randomness import seeded
 from sfda.models.architecture import CUSTOM, Architecture
 from sfda.models.class_orders import ClassOrder, class_order
-from sfda.models.cutting import agree, cut, private_copy
 from sfda.models.folder import (
     load_strictly,
     read_config,
@@ -25,9 +25,9 @@ from sfda.models.folder import (
 )
 from sfda.models.norm import is_norm_layer, replace_batch_norms
 from sfda.models.preprocessing import Preprocessing, to_unit_range
+from sfda.models.splitting import agree, private_copy, split_head
 from sfda.models.tapered import restore_own_shares
-from sfda.models.wrapping import take_apart
-from sfda.randomness import seeded
+from sfda.models.wrapping import split_network
 from sfda.types import UNKNOWN, Activations
 
 Part = Literal["all", "features", "norm", "head"]
@@ -109,7 +109,7 @@ class SourceModel(nn.Module):
             (16, 784)
         """
         with seeded(0), torch.inference_mode(False), torch.no_grad():
-            parts, own, architecture = take_apart(network, preprocessing)
+            parts, own, architecture = split_network(network, preprocessing)
             names = class_order(class_names)
             model = cls(parts.backbone, nn.Identity(), parts.head, own, names, architecture)
             if not agree(model.backbone(parts.inputs.clone()), parts.features):
@@ -138,7 +138,7 @@ class SourceModel(nn.Module):
             if architecture.backbone != CUSTOM:
                 layers = architecture.build(len(names), own.image_size, pretrained=False)[:3]
             elif network is not None:
-                parts = cut(private_copy(network), own.image_size, own.channels)
+                parts = split_head(private_copy(network), own.image_size, own.channels)
                 layers = parts.backbone, nn.Identity(), parts.head
             else:
                 raise InputError(
@@ -220,7 +220,7 @@ def _checked_names(class_names: Sequence[str], outputs: int) -> list[str]:
     if len(names) < 2:
         raise InputError(f"A classifier needs at least two classes, got {len(names)}.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"Class names must differ, but these repeat: {some(repeated)}.")
+        raise InputError(f"Class names must differ, but these repeat: {abbreviate(repeated)}.")
     if taken := [name for name in names if name.strip().casefold() in (UNKNOWN, "")]:
         raise InputError(
             f"No source class may be called {taken[0]!r}: a prediction says {UNKNOWN!r} for other "

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from sfda._utils.ranks import Ranks
 from sfda.models.norm import (
     BatchNorm,
     Measured,
@@ -16,7 +17,6 @@ from sfda.models.norm import (
     blend,
     joined,
 )
-from sfda.ranks import Ranks
 
 # Tapered statistics are slower, so that a long run of one class does not become the norm.
 MOST_TAPERED_IMAGES = 8192

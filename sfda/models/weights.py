@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sfda.errors import InputError, some
+from sfda._utils.errors import InputError, abbreviate
 from sfda.models.folder import load_strictly
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def load_foreign(network: nn.Module, weights: Mapping[str, Tensor], origin: obje
     found = sorted(start for start in starts if all(start + name in weights for name in names))
     if len(found) > 1:
         raise InputError(
-            f"{origin} holds several such networks: {some(start[:-1] for start in found)}. "
+            f"{origin} holds several such networks: {abbreviate(start[:-1] for start in found)}. "
             f"Choose one, as in {origin}#{found[-1][:-1]}"
         )
     prefix = found[0] if found else min(starts, key=len, default="")
@@ -85,7 +85,7 @@ def load_foreign(network: nn.Module, weights: Mapping[str, Tensor], origin: obje
     counters = {key: own[key] for key in own if key.endswith("num_batches_tracked")}
     load_strictly(network, counters | under(prefix, weights), origin)
     if others := [key for key in weights if not key.startswith(prefix)]:
-        log.warning("Only %s* of %s is used, not %s.", prefix, origin, some(others))
+        log.warning("Only %s* of %s is used, not %s.", prefix, origin, abbreviate(others))
 
 
 def _renamed(key: str) -> str:

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from sfda.errors import InputError, some
+from sfda._utils.errors import InputError, abbreviate
 from sfda.models.architecture import CUSTOM, Architecture
-from sfda.models.cutting import Cut, agree, cut, only_size, private_copy
 from sfda.models.folder import load_strictly
 from sfda.models.libraries import likely_names, own_preprocessing
 from sfda.models.preprocessing import Preprocessing
+from sfda.models.splitting import Cut, agree, only_size, private_copy, split_head
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +24,22 @@ class Wrapped(NamedTuple):
     architecture: Architecture
 
 
-def take_apart(network: nn.Module, given: dict[str, Any]) -> Wrapped:
+def split_network(network: nn.Module, given: dict[str, Any]) -> Wrapped:
     """Cut a copy of ``network``, and find its preprocessing where ``given`` leaves that open."""
     if not isinstance(network, nn.Module):
         raise InputError(f"Expected a torch.nn.Module to wrap, got {type(network).__name__}.")
     known = [field.name for field in fields(Preprocessing)]
     if odd := set(given) - set(known):
-        raise InputError(f"No option {some(sorted(odd))}: the options are {', '.join(known)}.")
+        raise InputError(
+            f"No option {abbreviate(sorted(odd))}: the options are {', '.join(known)}."
+        )
     if ("mean" in given) != ("std" in given):
         raise InputError("Give mean and std together.")
     network = private_copy(network)
     kind, names = type(network).__name__, likely_names(network)
     # Nothing is known of other networks, not even whether a mirrored image keeps its class.
     options = (own_preprocessing(network, given.get("image_size")) or {"flips": False}) | given
-    parts = cut(network, options.get("image_size"), options.get("channels"))
+    parts = split_head(network, options.get("image_size"), options.get("channels"))
     options["channels"] = parts.inputs.shape[1]
     options["image_size"] = size = options.get("image_size") or only_size(parts)
     if options["channels"] == 1 and "mean" not in given and len(options.get("mean", ())) == 3:

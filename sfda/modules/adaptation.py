@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from sfda import presets
+from sfda._utils.errors import InputError
 from sfda.adapter import Adapter
 from sfda.data import ImageLoader, StreamLoader
-from sfda.errors import InputError
 from sfda.method import Method
 from sfda.models import SourceModel, import_model
 from sfda.models.folder import CONFIG

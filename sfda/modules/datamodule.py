@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 from lightning import LightningDataModule
 
+from sfda._utils.errors import InputError, abbreviate, check_range
 from sfda.data import ClassSplit, ImageCache, ImageLoader, ImageSet, find_images
 from sfda.data.benchmarks import where_to_get
 from sfda.data.domains import DomainImages, StreamLoader
 from sfda.data.image_set import match_classes
 from sfda.data.loader import global_seed
 from sfda.data.splits import Domain
-from sfda.errors import InputError, some, within
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class ImageDataModule(LightningDataModule):
         self.path, self.classes, self.split, self.domain = path, classes, split, domain
         self.root, self.class_order, self.severity = root, class_order, severity
         self.holdout_path, self.labelled = holdout_path, labelled
-        self.holdout_fraction = within("holdout_fraction", holdout_fraction, 0, 0.9)
+        self.holdout_fraction = check_range("holdout_fraction", holdout_fraction, 0, 0.9)
         self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
         self.seed = global_seed()
         self.cache: ImageCache | None = None  # Runs in one process may be given one to share.
@@ -145,8 +145,8 @@ class ImageDataModule(LightningDataModule):
         if names is not None:
             matched = match_classes(names, found)
             if missing := [name for name in names if name not in matched]:
-                has = some(found) or "no class folders"
-                lack = f"{self.path} has no class {some(missing)}."
+                has = abbreviate(found) or "no class folders"
+                lack = f"{self.path} has no class {abbreviate(missing)}."
                 # Official lists have gaps: DomainNet's paintings for training show no t-shirt.
                 if self.split is None or len(missing) > len(names) // 20:
                     raise InputError(f"{lack} It has {has}.")

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from sfda._utils.errors import InputError
+from sfda._utils.ranks import Ranks
 from sfda.adapter import Adapter
 from sfda.callbacks.curves import Curves
 from sfda.data import ImageLoader
 from sfda.data.loader import global_seed
 from sfda.data.plain_labels import label_map
-from sfda.errors import InputError
 from sfda.models import SourceModel
 from sfda.models.architecture import CUSTOM
 from sfda.modules.trainer_checks import check_trainer
-from sfda.ranks import Ranks
 from sfda.types import Batch, Prediction, Step
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
+from sfda._utils.errors import InputError
+from sfda._utils.randomness import seeded
 from sfda.adapter import Adapter
 from sfda.data import ImageLoader
-from sfda.errors import InputError
+from sfda.engine.wiring import Wiring
 from sfda.losses import CrossEntropyLoss
 from sfda.memory import RunningMeanPrototypes
 from sfda.models import Architecture, SourceModel
 from sfda.models.architecture import SMALL_CNN
 from sfda.modules.driver import StepModule
 from sfda.pseudo_labelers import TrueLabeler
-from sfda.randomness import seeded
-from sfda.step.wiring import Wiring
 
 
 class SourceTrainingModule(StepModule):

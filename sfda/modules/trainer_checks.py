@@ -3,7 +3,7 @@
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 
 
 def check_trainer(trainer: Trainer, fitting: bool) -> None:

@@ -1,6 +1,6 @@
 """Rejection by the entropy of the classifier."""
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.predictors.base import Predictor, decide
 from sfda.types import Outputs, Prediction
 
@@ -21,7 +21,7 @@ class EntropyPredictor(Predictor):
 
     def __init__(self, threshold: float = 0.5) -> None:
         super().__init__()
-        self.threshold = within("threshold", threshold, 0, 1)
+        self.threshold = check_range("threshold", threshold, 0, 1)
 
     def forward(self, outputs: Outputs) -> Prediction:
         entropy = outputs.entropy

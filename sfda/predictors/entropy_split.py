@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.memory.clustering import two_means_boundary
 from sfda.predictors.base import Predictor, decide
 from sfda.types import Outputs, Prediction
@@ -24,7 +24,7 @@ class EntropySplitPredictor(Predictor):
 
     def __init__(self, threshold: float | None = None) -> None:
         super().__init__()
-        self.threshold = None if threshold is None else within("threshold", threshold, 0, 1)
+        self.threshold = None if threshold is None else check_range("threshold", threshold, 0, 1)
 
     def setup(self, task: Task) -> None:
         self.register_buffer("boundary", torch.tensor(0.5))

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.memory.evidence import TINY, PooledEvidence, doubt
 from sfda.predictors.base import Predictor, decide
 from sfda.types import Outputs, Prediction
@@ -35,8 +35,8 @@ class EvidencePredictor(Predictor):
 
     def __init__(self, threshold: float = 0.38, calm: float = 0.2) -> None:
         super().__init__()
-        self.threshold = within("threshold", threshold, 0, 1)
-        self.calm = within("calm", calm, 0, 1)
+        self.threshold = check_range("threshold", threshold, 0, 1)
+        self.calm = check_range("calm", calm, 0, 1)
 
     def setup(self, task: Task) -> None:
         self.evidence = task.memory("evidence", PooledEvidence)

@@ -1,7 +1,7 @@
 """Rejection by the entropy of a Gaussian mixture's posterior."""
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.memory import GaussianMixture, MeanTeacher
 from sfda.predictors.base import Predictor, decide
 from sfda.types import Outputs, Prediction
@@ -22,7 +22,7 @@ class GMMPredictor(Predictor):
 
     def __init__(self, threshold: float | None = None, with_teacher: bool = False) -> None:
         super().__init__()
-        self.threshold = None if threshold is None else within("threshold", threshold, 0, 1)
+        self.threshold = None if threshold is None else check_range("threshold", threshold, 0, 1)
         self.with_teacher = with_teacher
 
     def setup(self, task: Task) -> None:

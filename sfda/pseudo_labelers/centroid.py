@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.memory.clustering import two_means_boundary
 from sfda.pseudo_labelers.whole_set import WholeSetLabeler
 from sfda.types import Outputs, PseudoLabels
@@ -30,7 +30,7 @@ class CentroidLabeler(WholeSetLabeler):
 
     def __init__(self, drop_up_to: int = 0, open_set: bool = False) -> None:
         super().__init__()
-        self.drop_up_to, self.open_set = int(within("drop_up_to", drop_up_to)), open_set
+        self.drop_up_to, self.open_set = int(check_range("drop_up_to", drop_up_to)), open_set
 
     def label_all(self, outputs: Outputs) -> PseudoLabels:
         entropy, num_classes = outputs.entropy, outputs.num_classes

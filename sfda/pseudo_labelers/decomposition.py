@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from sfda._utils.errors import positive
 from sfda.component import Task
-from sfda.errors import positive
 from sfda.memory import ClassCount, Subspaces
 from sfda.memory.clustering import likeliest_members
 from sfda.pseudo_labelers.whole_set import WholeSetLabeler

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.memory import MeanTeacher
 from sfda.pseudo_labelers.base import PseudoLabeler, label_by_score
 from sfda.types import Outputs, PseudoLabels
@@ -28,8 +28,8 @@ class MeanTeacherLabeler(PseudoLabeler):
 
     def __init__(self, known_below: float = 0.25, unknown_above: float = 0.75) -> None:
         super().__init__()
-        self.known_below = within("known_below", known_below, 0, 1)
-        self.unknown_above = within("unknown_above", unknown_above, known_below)
+        self.known_below = check_range("known_below", known_below, 0, 1)
+        self.unknown_above = check_range("unknown_above", unknown_above, known_below)
 
     def setup(self, task: Task) -> None:
         self.teacher = task.memory("teacher", MeanTeacher)

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.memory import ClassCount
 from sfda.memory.clustering import k_means, likeliest_members
 from sfda.pseudo_labelers.whole_set import WholeSetLabeler
@@ -32,8 +32,8 @@ class OneVsAllLabeler(WholeSetLabeler):
 
     def __init__(self, damping: float = 0.75, iterations: int = 100) -> None:
         super().__init__()
-        self.damping = within("damping", damping, 0, 1)
-        self.iterations = int(within("iterations", iterations, 1))
+        self.damping = check_range("damping", damping, 0, 1)
+        self.iterations = int(check_range("iterations", iterations, 1))
 
     def setup(self, task: Task) -> None:
         super().setup(task)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.pseudo_labelers.base import PseudoLabeler, sharpen
 from sfda.types import Outputs, PseudoLabels
 
@@ -40,7 +40,7 @@ class SamplingLabeler(PseudoLabeler):
         draw: bool = False,
     ) -> None:
         super().__init__()
-        self.temperature = within("temperature", temperature)
+        self.temperature = check_range("temperature", temperature)
         self.mapping, self.draw = mapping, draw
 
     def forward(self, outputs: Outputs) -> PseudoLabels:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda._utils.errors import check_range
 from sfda.component import Task
-from sfda.errors import within
 from sfda.pseudo_labelers.base import PseudoLabeler
 from sfda.types import NO_LABEL, Outputs, PseudoLabels
 
@@ -43,9 +43,9 @@ class SimulatedLabeler(PseudoLabeler):
 
     def __init__(self, quality: float = 1.0, quantity: float = 1.0, alpha: float = 1.0) -> None:
         super().__init__()
-        self.quality = within("quality, a fraction,", quality, 0, 1)
-        self.quantity = within("quantity, a fraction,", quantity, 0, 1)
-        self.alpha = within("alpha", alpha)
+        self.quality = check_range("quality, a fraction,", quality, 0, 1)
+        self.quantity = check_range("quantity, a fraction,", quantity, 0, 1)
+        self.alpha = check_range("alpha", alpha)
 
     def setup(self, task: Task) -> None:
         # No buffer: on the host, it tells the step its rows without a wait for the GPU.

@@ -1,6 +1,6 @@
 """The model's own answers, where it is confident."""
 
-from sfda.errors import within
+from sfda._utils.errors import check_range
 from sfda.pseudo_labelers.base import PseudoLabeler, sharpen
 from sfda.types import Outputs, PseudoLabels
 
@@ -21,8 +21,8 @@ class ThresholdLabeler(PseudoLabeler):
 
     def __init__(self, min_confidence: float = 0.0, temperature: float = 0.0) -> None:
         super().__init__()
-        self.min_confidence = within("min_confidence", min_confidence, 0, 1)
-        self.temperature = within("temperature", temperature)
+        self.min_confidence = check_range("min_confidence", min_confidence, 0, 1)
+        self.temperature = check_range("temperature", temperature)
 
     def forward(self, outputs: Outputs) -> PseudoLabels:
         confidence, classes = outputs.probs.max(dim=1)

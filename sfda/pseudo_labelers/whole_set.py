@@ -5,8 +5,8 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from sfda._utils.errors import InputError
 from sfda.component import Task
-from sfda.errors import InputError
 from sfda.pseudo_labelers.base import PseudoLabeler
 from sfda.types import Outputs, PseudoLabels
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from sfda.callbacks.record import Record
 from sfda.data import DomainImages, ImageSet
+from sfda.reporting.record import Record
 
 
 def domain_scores(record: Record, images: ImageSet) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Literal
 import torch
 
 from sfda.component import Component, Task
+from sfda.engine.wiring import Wiring, components_in
 from sfda.memory import FrozenSource
 from sfda.predictors import EntropyPredictor
-from sfda.step.wiring import Wiring, components_in
 from sfda.types import Outputs, Prediction
 
 if TYPE_CHECKING:
-    from sfda.step.core import Stepper
+    from sfda.engine.core import Stepper
 
 Origin = Literal["student", "survey", "copy"]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
+from sfda._utils.ranks import Ranks
 from sfda.method import Method
 from sfda.models import SourceModel
-from sfda.ranks import Ranks
 
 
 class Optimization:

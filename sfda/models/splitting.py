@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 
 USUAL_SIZES = (32, 64, 224, 28, 96, 128, 256, 299, 384, 448, 512)
 
@@ -46,7 +46,7 @@ def private_copy(network: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def cut(network: nn.Module, image_size: int | None, channels: int | None = None) -> Cut:
+def split_head(network: nn.Module, image_size: int | None, channels: int | None = None) -> Cut:
     """Take the head out of ``network``, which is changed.
 
     The head is the linear layer whose output the network returns: as it is or through a softmax,

@@ -9,8 +9,8 @@ from torch import nn
 
 import sfda.memory
 import sfda.predictors
+from sfda._utils.errors import InputError
 from sfda.component import Component, Memory
-from sfda.errors import InputError
 from sfda.models import SourceModel
 from sfda.models.folder import (
     load_strictly,

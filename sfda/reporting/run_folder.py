@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from sfda.errors import InputError, some
-from sfda.files import read_json, write_json, write_text
+from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.files import read_json, write_json, write_text
 
 RESULTS_FORMAT = 1
 INPUTS_FORMAT = 1
@@ -49,7 +49,9 @@ class RunFolder:
         if self.path.is_file():
             raise InputError(f"The run folder {self.path} is a file.")
         if not self.inputs.exists() and (found := [f.name for f in self._files() if f.exists()]):
-            raise InputError(f"{self.path} holds {some(found)} but no run. Name another --run_dir.")
+            raise InputError(
+                f"{self.path} holds {abbreviate(found)} but no run. Name another --run_dir."
+            )
 
     def check_is_same(self, config: str, inputs: Mapping[str, str]) -> None:
         """Refuse to carry on, or to repeat a result, under settings or inputs that differ."""
@@ -64,7 +66,7 @@ class RunFolder:
         ]
         if differences:
             raise InputError(
-                f"{self.path} holds another run: {some(differences, 3)}. "
+                f"{self.path} holds another run: {abbreviate(differences, 3)}. "
                 "Name another --run_dir, or pass --overwrite."
             )
 

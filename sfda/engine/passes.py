@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sfda._utils.randomness import SampleRng
+from sfda._utils.ranks import Ranks
 from sfda.data.augmentation import Augmentation
+from sfda.engine.folding import folded
 from sfda.models import Preprocessing, SourceModel
 from sfda.models.norm import BatchNorm, Moments, Normalization
 from sfda.models.preprocessing import to_unit_range
-from sfda.randomness import SampleRng
-from sfda.ranks import Ranks
-from sfda.step.folding import folded
 from sfda.types import Activations, Batch, Outputs
 
 # On a CPU, this many pixels at a time keep a network's activations in the cache.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 
-from sfda.callbacks.record import Record
+from sfda._utils.errors import InputError
 from sfda.data import ImageSet
-from sfda.errors import InputError
+from sfda.reporting.record import Record
 from sfda.types import NO_LABEL, UNKNOWN
 
 BINS = 25

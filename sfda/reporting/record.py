@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from sfda.files import as_cell, replacing
+from sfda._utils.files import as_cell, atomic_write
 from sfda.metrics import Scores, UnknownAUROC, defined
 from sfda.types import UNKNOWN, Step
 
@@ -90,7 +90,7 @@ class Record:
             for sample, label, confidence, score in zip(self.ids, *columns, strict=True)
         )
         blanks = ((sample, "", "", "") for sample in self.unreadable)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
             writer = csv.writer(text)
             writer.writerow(["path", "prediction", "confidence", "unknown_score"])
@@ -105,7 +105,7 @@ class Record:
             name: self.columns[name].cpu()[rows].masked_fill(blank, torch.nan)
             for name in ("probabilities", "features")
         }
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(safetensors.torch.save(tensors, metadata={"format": "1"}))
 
     def _can_score(self, prefix: str) -> bool:

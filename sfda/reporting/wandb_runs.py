@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sfda.errors import InputError
-from sfda.files import as_cell
+from sfda._utils.errors import InputError
+from sfda._utils.files import as_cell
 
 log = logging.getLogger(__name__)
 

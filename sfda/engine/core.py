@@ -8,8 +8,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from sfda._utils.errors import InputError
+from sfda._utils.randomness import SampleRng, seeded
+from sfda._utils.ranks import Ranks
 from sfda.component import Component, Memory
-from sfda.errors import InputError
+from sfda.engine.baseline import baseline_for
+from sfda.engine.guards import finite_rows, reject_others, tidy_labels
+from sfda.engine.optimization import Optimization
+from sfda.engine.passes import Passes, united
+from sfda.engine.reserve import keeps_memory
+from sfda.engine.wiring import Plan, Wiring, components_in
 from sfda.losses import Loss
 from sfda.memory.networks import NetworkCopy
 from sfda.method import Method
@@ -18,14 +26,6 @@ from sfda.models.norm import Normalization
 from sfda.models.tapered import normalization_for
 from sfda.predictors import EntropyPredictor
 from sfda.pseudo_labelers import ThresholdLabeler
-from sfda.randomness import SampleRng, seeded
-from sfda.ranks import Ranks
-from sfda.step.baseline import baseline_for
-from sfda.step.guards import finite_rows, reject_others, tidy_labels
-from sfda.step.optimization import Optimization
-from sfda.step.passes import Passes, united
-from sfda.step.reserve import keeps_memory
-from sfda.step.wiring import Plan, Wiring, components_in
 from sfda.types import Batch, Outputs, Prediction, PseudoLabels, Step, Update
 
 Optimize = Callable[[Tensor], bool]

@@ -17,7 +17,7 @@ def parser_error(message: str) -> InputError:
     return InputError(" ".join(lines) or message)
 
 
-def within(name: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
+def check_range(name: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
     """Return ``value`` if it lies in [low, high]."""
     if not low <= value <= high:
         raise InputError(f"{name} must lie in [{low:g}, {high:g}], got {value}.")
@@ -37,10 +37,10 @@ def check_choice(name: str, value: object, choices: object) -> None:
         raise InputError(f"{name} must be one of {get_args(choices)}, got {value!r}.")
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def abbreviate(names: Iterable[object], most: int = 5) -> str:
     """List names for a message.
 
-    >>> some("abcdefg")
+    >>> abbreviate("abcdefg")
     'a, b, c, d, e and 2 more'
     """
     texts = [str(name) for name in names]

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
-from sfda.step.guards import finite_rows
+from sfda.engine.guards import finite_rows
 from sfda.types import Step
 
 if TYPE_CHECKING:

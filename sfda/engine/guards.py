@@ -2,7 +2,7 @@
 
 import torch
 
-from sfda.errors import InputError
+from sfda._utils.errors import InputError
 from sfda.types import Outputs, Prediction, PseudoLabels
 
 

@@ -6,9 +6,9 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from sfda._utils.errors import InputError
 from sfda.component import Component, M, Memory, Task
 from sfda.data.augmentation import Augmentation
-from sfda.errors import InputError
 from sfda.losses import Loss
 from sfda.models import SourceModel
 from sfda.types import PseudoLabels

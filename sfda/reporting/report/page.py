@@ -13,14 +13,14 @@ import jinja2
 from markupsafe import Markup
 from PIL import Image
 
+from sfda._utils.files import atomic_write
 from sfda.adapter import Adapter
-from sfda.callbacks.breakdown import Breakdown
-from sfda.callbacks.health import ADVICE, alarm_line
-from sfda.callbacks.panels import PROTOCOLS, SCORES, SECTIONS, SOURCE, Panel, caveats
-from sfda.callbacks.report import charts
-from sfda.callbacks.report.features import FeatureSample
-from sfda.files import replacing
-from sfda.run_folder import RunFolder
+from sfda.reporting.breakdown import Breakdown
+from sfda.reporting.health import ADVICE, alarm_line
+from sfda.reporting.panels import PROTOCOLS, SCORES, SECTIONS, SOURCE, Panel, caveats
+from sfda.reporting.report import charts
+from sfda.reporting.report.features import FeatureSample
+from sfda.reporting.run_folder import RunFolder
 from sfda.types import NO_LABEL, UNKNOWN
 
 COLOURS = [f"c{index}" for index in range(10)]  # The classes that page.css colours.
@@ -75,7 +75,7 @@ def write_report(
         gallery=breakdown.gallery(),
         config=folder.config.read_text("utf-8") if folder.config.exists() else "",
     )
-    with replacing(folder.report) as file:
+    with atomic_write(folder.report) as file:
         file.write(page.encode(errors="replace"))  # File names need not be valid Unicode.
 
 

@@ -14,7 +14,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from sfda.process import IN_GLIBC
+from sfda._utils.process import IN_GLIBC
 
 if IN_GLIBC:
     import resource
