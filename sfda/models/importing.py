@@ -19,6 +19,17 @@ from sfda.models.splitting import private_copy
 from sfda.models.weights import load_foreign, read_checkpoint, state_dict_in, under
 
 HUB = "hf-hub:"
+MODEL_OPTIONS = (
+    *("network", "class_names", "classes", "image_size", "mean", "std"),
+    *("margin", "keep_aspect", "interpolation", "flips", "channels"),
+)
+"""The keywords of ``import_model`` that the commands offer."""
+
+
+def is_model_folder(source: str | PathLike[str]) -> bool:
+    """Whether sfda wrote this folder. Those of transformers and timm hold a config.json too."""
+    config = Path(source, CONFIG)
+    return config.is_file() and b'"class_names"' in config.read_bytes()
 
 
 def import_model(

@@ -64,6 +64,11 @@ class Preprocessing:
         """The side of the square that crops are taken from; 0 without an ``image_size``."""
         return (self.image_size or 0) + self.margin
 
+    @property
+    def resized_shape(self) -> tuple[int, int]:
+        """The height and width that ``resize`` gives; zeros without an ``image_size``."""
+        return self.side, self.side
+
     def resize(self, images: Tensor) -> Tensor:
         """Bring (batch, 3, H, W) to (batch, 3, side, side)."""
         fits = images.shape[2:] == (self.image_size, self.image_size)
