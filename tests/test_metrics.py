@@ -73,6 +73,11 @@ def test_auroc_is_scikit_learns_with_ties_and_any_range(pairs):
     assert metric.compute().item() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("target", [[0, 1], [2, 2], [-1, 2], [-1, -1]])
+def test_auroc_is_undefined_without_both_known_and_unknown_samples(target):
+    assert UnknownAUROC(2)(torch.tensor([0.2, 0.8]), torch.tensor(target)).isnan()
+
+
 def test_pseudo_label_quality_counts_selected_samples_only():
     pseudo = PseudoLabels(torch.tensor([0, 1, 2, 0, 0]), torch.tensor([1, 0.2, 1, 0, 0]))
     target = torch.tensor([0, 0, 2, 0, 1])

@@ -1,29 +1,57 @@
 """Real offline W&B runs, read back from their files. Nothing here reaches W&B."""
 
 import json
+import os
+import pickle
 import re
 import socket
 import struct
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import Mock
 
+import lightning
 import pandas as pd
+import psutil
 import pytest
+import torch
+import wandb
 import yaml
 from helpers import command_line, run, write_images
+from lightning.pytorch.loggers import CSVLogger
 from test_resume import SignalAfter, attempt
+from torch.utils.data import DataLoader
+from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
-from sfda import InputError
+from sfda import AdaptationModule, InputError
 from sfda.callbacks import WandbOptions
 from sfda.cli import dashboard
 from sfda.experiments import sweep
 from sfda.reporting.wandb_runs import start_run
 
-wandb = pytest.importorskip("wandb")
 BLOCK = 32768
+STOP_JOB = """
+import sys, lightning, psutil
+from sfda.__main__ import main
+
+class StopJob(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 1:
+            children = psutil.Process().children(recursive=True)
+            for process in [*children, psutil.Process()]:
+                process.terminate()
+            psutil.wait_procs(children, timeout=30)
+
+main(["fit", *sys.argv[1:], "--trainer.callbacks=__main__.StopJob"])
+"""
+
+
+def own_service():
+    """An environment in which a new process starts its own W&B service."""
+    return {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
 
 
 @dataclass
@@ -167,7 +195,12 @@ def test_images_and_model_go_when_asked_for_and_names_stay_text(tmp_path):
     images = write_images(tmp_path / "images", ["=1+1", "<b>x"], 16, shifted=False, size=8)
     options = {"model.backbone": "small_cnn", "model.image_size": 8, "trainer.max_epochs": 1}
     options |= {"wandb.images": True, "wandb.model": True, "wandb.project": "mine"}
-    run("fit", images, "run", "source", "wandb", **options)
+
+    class LeaveAFile(lightning.Callback):
+        def on_train_epoch_end(self, *_):
+            write_images(Path("run/model"), ["private"], 1, shifted=False)
+
+    assert attempt(command_line(images, "run", "source", "wandb", **options), LeaveAFile()) == 0
     (logged,) = Logged.all_in("run")
     assert (logged.run.project, logged.run.job_type) == ("mine", "source")
     assert set(logged.table("final/per_class").name) == {"'=1+1", "<b>x"}
@@ -216,6 +249,73 @@ def test_with_a_key_it_goes_online_unless_the_server_fails(not_offline, monkeypa
     assert start_run(WandbOptions(), Path("run")) is offline
     assert init.call_args.kwargs["mode"] == "offline"
     assert "W&B cannot be used (timed out)" in caplog.text
+
+
+@pytest.mark.slow
+def test_sigterm_to_every_process_of_the_job_leaves_a_checkpoint(source_folder, target_images):
+    """A scheduler signals W&B's service too, which dies first."""
+    Path("stop_job.py").write_text(STOP_JOB)
+    args = command_line(target_images, "run", "comet", "wandb", **{"model.source": source_folder})
+    script = [sys.executable, "stop_job.py", *args]
+    job = subprocess.run(script, capture_output=True, text=True, timeout=600, env=own_service())
+    assert job.returncode == 143
+    assert "Traceback" not in job.stderr
+    assert "WandbLogger failed" in job.stderr
+    assert Path("run/checkpoint.ckpt").exists()
+    assert attempt(args) == 0
+
+
+def test_a_dead_service_costs_one_run_its_log_and_the_next_nothing(
+    source_folder, target_images, caplog
+):
+    class KillService(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 1:
+                (service,) = (p for p in psutil.Process().children() if p.name() == "wandb-core")
+                service.kill()
+                service.wait()
+
+    options = {"model.source": source_folder, "report": False}
+    args = command_line(target_images, "run", "source_only", "wandb", **options)
+    assert attempt(args, KillService()) == 0
+    assert Path("run/results.json").exists()
+    assert "W&B may lack part of this run" in caplog.text
+    run("test", target_images, "next", "wandb", **options)
+    assert Logged.all_in("next")[0].summary["results/n_samples"] == 53
+
+
+@pytest.mark.parametrize("call", ["log_artifact", "finish"])
+def test_a_call_that_never_returns_does_not_block_the_run(
+    call, source_folder, target_images, monkeypatch, caplog
+):
+    network = threading.Event()
+    remote = Mock(id="a", dir="run/files", settings=Mock(sync_dir="run/wandb/a"))
+    getattr(remote, call).side_effect = lambda *_: network.wait()
+    monkeypatch.setattr(wandb, "init", lambda **_: remote)
+    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "0.2")
+    options = {"model.source": source_folder, "report": False, "wandb.model": True}
+    assert run("fit", target_images, "run", "source_only", "wandb", **options)["n_samples"] == 53
+    network.set()
+    assert "(TimeoutError). To upload it: wandb sync run/wandb/a" in caplog.text
+
+
+def test_a_run_goes_on_if_wandb_cannot_start(source_folder, target_images, monkeypatch, caplog):
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=OSError("no space")))
+    options = {"model.source": source_folder, "report": False}
+    assert run("test", target_images, "run", "wandb", **options)["n_samples"] == 53
+    assert "W&B did not start (no space)" in caplog.text
+
+
+@pytest.mark.parametrize("call", ["log_metrics", "save", "finalize"])
+def test_any_logger_that_fails_is_dropped_with_one_warning(call, model, caplog):
+    broken = type("Broken", (CSVLogger,), {call: Mock(side_effect=OSError("gone"))})("broken")
+    loggers = [broken, CSVLogger("sound", version=0)]
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=loggers)
+    module = AdaptationModule.from_preset("source_only", model)
+    trainer.fit(module, DataLoader(torch.rand(12, 3, 16, 16), 4))
+    assert caplog.text.count("Broken failed (gone)") == 1
+    assert pd.read_csv("sound/lightning_logs/version_0/metrics.csv").samples.max() == 12
+    assert pickle.loads(pickle.dumps(loggers[1])).version == 0
 
 
 def test_bad_project_name_is_refused_before_any_work(source_folder, target_images):
@@ -295,3 +395,7 @@ def test_dashboard_is_saved_only_with_a_key(not_offline, monkeypatch, capsys):
     monkeypatch.setattr(workspaces.Workspace, "save", lambda w: Mock(url=f"{w.entity}/{w.project}"))
     dashboard.main("dashboard", ["--entity", "team"])
     assert capsys.readouterr().out == "team/sfda\n"
+    refusal = WandbApiFailedError("403:\npermission denied")
+    monkeypatch.setattr(workspaces.Workspace, "save", Mock(side_effect=refusal))
+    with pytest.raises(InputError, match="did not save the dashboard: 403: permission denied"):
+        dashboard.main("dashboard", ["--entity", "team"])

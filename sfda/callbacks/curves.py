@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sfda.callbacks.base import StepCallback
 from sfda.metrics import PseudoLabelScores, Scores, defined
 from sfda.reporting.health import Health
+from sfda.reporting.loggers import guard
 from sfda.types import Step
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ class Curves(StepCallback):
     Scores (``online/``, or ``test/`` when frozen; ``source/``; ``pseudo/``) run from the start of
     the epoch. Losses and ``share_unknown`` are means since the previous point. The signals
     under ``health/`` describe the latest images; ``health.alarm`` tells of a collapse.
+    A logger that fails is dropped with a warning, and the run goes on.
     """
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        for logger in trainer.loggers:
+            guard(logger)
 
     def start(self, trainer: Trainer, module: StepModule) -> None:
         num_classes, fitting = module.model.num_classes, trainer.state.fn == "fit"

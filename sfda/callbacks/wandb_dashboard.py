@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -11,9 +12,11 @@ from lightning.pytorch.loggers import WandbLogger
 
 from sfda.callbacks.base import StepCallback
 from sfda.callbacks.run_writer import RunWriter
+from sfda.models.folder import CONFIG, WEIGHTS
 from sfda.reporting.breakdown import BINS, Breakdown, ClassRow
+from sfda.reporting.loggers import guard
 from sfda.reporting.run_folder import flatten
-from sfda.reporting.wandb_runs import WandbOptions, start_run, table
+from sfda.reporting.wandb_runs import WandbOptions, finish_run, start_run, table
 
 if TYPE_CHECKING:
     from sfda.modules import StepModule
@@ -65,35 +68,41 @@ class WandbDashboard(StepCallback):
             if self.writer.fitting
             else "frozen",
         )
+        if self.run is None:
+            return
         self.logger = WandbLogger(experiment=self.run)
+        guard(self.logger)
         self.logger.log_hyperparams(yaml.safe_load(folder.config.read_bytes()))
-        self.run.define_metric("samples")
-        self.run.define_metric("*", step_metric="samples")
         if not self.run.resumed:  # Offline, a continued run starts a new file: make that whole.
             for row in self.writer.curves.rows:
                 self.logger.log_metrics(row, step=int(row["samples"]))
         trainer.loggers = [*trainer.loggers, self.logger]
 
     def finish(self, trainer: Trainer, module: StepModule) -> None:
-        if self.run is None:
-            return
+        if self.run is not None:
+            self._close(trainer, 0, partial(self._upload_results, self.run))
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if self.run is not None:
+            self._close(trainer, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self.run.id if self.run else None}
+
+    def _upload_results(self, run: Any) -> None:
+        import wandb
+
         folder = self.writer.folder
         results = folder.read_results() or {}
         del results["per_class"]
         found = ((name, value) for name, value in flatten(results) if value != {})
-        self.run.summary.update({f"results/{n.replace('.', '/')}": value for n, value in found})
-        breakdown = Breakdown(self.writer.record, self.writer.loader.images)
-        self.logger.log_metrics(dict(self._media(breakdown)))
-        if self.options.model and folder.model.exists():
-            self.run.log_artifact(folder.model, f"model-{self.run.id}", type="model")
-        self._close(trainer, exit_code=0)
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if self.run is not None:
-            self._close(trainer, exit_code=1)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"id": self.run.id if self.run else None}
+        run.summary.update({f"results/{name.replace('.', '/')}": value for name, value in found})
+        run.log(dict(self._media(Breakdown(self.writer.record, self.writer.loader.images))))
+        if self.options.model and (folder.model / WEIGHTS).exists():
+            artifact = wandb.Artifact(f"model-{run.id}", type="model")
+            for name in (CONFIG, WEIGHTS):  # Whatever else lies in that folder is the user's.
+                artifact.add_file(str(folder.model / name))
+            run.log_artifact(artifact)
 
     def _media(self, breakdown: Breakdown) -> Iterator[tuple[str, Any]]:
         import wandb
@@ -116,8 +125,10 @@ class WandbDashboard(StepCallback):
             if (report := self.writer.folder.report).exists():
                 yield "examples/report", wandb.Html(report.read_text("utf-8"), inject=False)
 
-    def _close(self, trainer: Trainer, exit_code: int) -> None:
+    def _close(
+        self, trainer: Trainer, exit_code: int, upload: Callable[[], None] | None = None
+    ) -> None:
         """Lightning would leave the run open, and the next one of this process would join it."""
         trainer.loggers = [logger for logger in trainer.loggers if logger is not self.logger]
         run, self.run = self.run, None
-        run.finish(exit_code)
+        finish_run(run, exit_code, upload)

@@ -18,6 +18,7 @@ def main(command: str, args: list[str]) -> None:
 
     import wandb
 
+    from sfda.reporting.loggers import cause
     from sfda.reporting.wandb_runs import has_key, project_name
 
     try:
@@ -27,8 +28,13 @@ def main(command: str, args: list[str]) -> None:
             )
         entity = options.entity or wandb.setup().settings.entity or wandb.Api().default_entity
         print(workspace(str(entity), project_name(options.project)).save().url)
-    except wandb.Error as error:
-        raise InputError(f"W&B did not save the dashboard: {error}") from error
+    except InputError:
+        raise
+    except Exception as error:  # Its server's errors share no base class.
+        raise InputError(
+            f"W&B did not save the dashboard: {cause(error)}. Check --entity, --project and "
+            "the network."
+        ) from error
 
 
 def workspace(entity: str, project: str) -> Any:

@@ -1,4 +1,4 @@
-"""A sweep's table and heat maps in W&B, as one more run in the group of its cells."""
+"""A sweep's table and heat maps in W&B, as one more run in the group of its runs."""
 
 from pathlib import Path
 
@@ -10,13 +10,13 @@ from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import read_runs, with_baseline
 from sfda.experiments.tables import summarize
 from sfda.reporting.run_folder import RunFolder
-from sfda.reporting.wandb_runs import start_run, table
+from sfda.reporting.wandb_runs import finish_run, start_run, table
 
 
-def log_summary(sweep: Path, cell: RunFolder) -> None:
-    """Log the scores of the cells that are finished by now, to wherever ``cell`` has logged."""
-    settings = presets.read_config(cell.config).get("wandb")
-    if settings is None or not (cell.path / "wandb").exists():
+def log_summary(sweep: Path, last: RunFolder) -> None:
+    """Log the scores of the runs that are finished by now, to wherever ``last`` has logged."""
+    settings = presets.read_config(last.config).get("wandb")
+    if settings is None or not (last.path / "wandb").exists():
         return
     import wandb
 
@@ -30,5 +30,5 @@ def log_summary(sweep: Path, cell: RunFolder) -> None:
     if figure := heat_maps(runs):
         media[SWEEP_HEAT_MAPS] = wandb.Image(figure)
     names = {"group": settings["group"] or sweep.name, "name": "summary"}
-    with start_run(WandbOptions(**settings | names), sweep, job_type="summary") as run:
-        run.log(media)
+    if run := start_run(WandbOptions(**settings | names), sweep, job_type="summary"):
+        finish_run(run, upload=lambda: run.log(media))

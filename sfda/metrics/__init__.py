@@ -8,6 +8,7 @@ from sfda.metrics.scores import (
     PerClassAccuracy,
     Scores,
     UnknownAccuracy,
+    argmax_scores,
     defined,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "Scores",
     "UnknownAUROC",
     "UnknownAccuracy",
+    "argmax_scores",
     "defined",
 ]

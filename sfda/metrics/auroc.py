@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.functional.classification import binary_auroc
 from torchmetrics.utilities import dim_zero_cat
 
 from sfda.types import NO_LABEL
@@ -38,9 +39,9 @@ class UnknownAUROC(Metric):
         self.targets.append(target)
 
     def compute(self) -> Tensor:
-        # torchmetrics' own AUROC would squash only those batches whose scores leave [0, 1].
         scores, targets = dim_zero_cat(self.scores), dim_zero_cat(self.targets)
-        known = scores[(targets > NO_LABEL) & (targets < self.num_classes)].sort().values
-        unknown = scores[targets >= self.num_classes]
-        below, not_above = (torch.searchsorted(known, unknown, right=tie) for tie in (False, True))
-        return (below + not_above).sum() / (2 * len(known) * len(unknown))
+        labelled = targets > NO_LABEL
+        unknown = targets[labelled] >= self.num_classes
+        if unknown.all() or not unknown.any():
+            return scores.new_tensor(torch.nan)
+        return binary_auroc(scores[labelled].nan_to_num(1), unknown.long())

@@ -90,6 +90,18 @@ class PerClassAccuracy(Scores):
         return self._per_class()
 
 
+def argmax_scores(argmax: Tensor, target: Tensor, num_classes: int) -> dict[str, Tensor]:
+    """The accuracy on the images of known classes if none is rejected: per image, and per class.
+
+    >>> defined(argmax_scores(torch.tensor([0, 0, 0, 0, 1]), torch.tensor([0, 0, 0, 1, 2]), 2))
+    {'argmax_accuracy': 0.75, 'argmax_known_accuracy': 0.5}
+    """
+    metric = Scores(num_classes, sync_on_compute=False).to(target.device)
+    metric.update(argmax, target.masked_fill(target >= num_classes, NO_LABEL))
+    scores = metric.compute()
+    return {f"argmax_{name}": scores[name] for name in ("accuracy", "known_accuracy")}
+
+
 def defined(scores: Mapping[str, Tensor], prefix: str = "") -> dict[str, float]:
     """The scores that are numbers, as floats."""
     values = torch.stack(list(scores.values())).tolist() if scores else []
