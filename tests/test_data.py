@@ -22,7 +22,7 @@ from sfda import InputError, presets
 from sfda.cli import inspect_data
 from sfda.data import ClassSplit, ImageCache, find_images
 from sfda.data.decoding import decode
-from sfda.data.image_set import match_classes
+from sfda.data.names import match_classes
 from sfda.models import Preprocessing
 from sfda.models.class_orders import class_order
 from sfda.modules import ImageDataModule
@@ -283,10 +283,10 @@ def test_foreign_list_finds_its_own_domain_under_the_root():
         ("x/cat/a.jpg 0", {}, r"such as x/cat/a\.jpg.*--data\.root"),
         (f"{CAT} 0\nnotes\n", {}, "Line 2 "),
         (f"{CAT} 0 1 0\n", {}, "at most one label"),
-        (f"where,what\n{CAT},cat\n", {}, "the columns path and label"),
+        (f"{CAT},cat,tabby\n", {}, "the columns path and label"),
         (f"path,label\n{CAT},cat,tabby\n", {}, "Line 2 .* more cells"),
         (f'path,label\n"{CAT},cat\n{DOG},dog\n', {}, "unexpected end"),
-        (f"{CAT} 1\n{DOG} 2", {"class_order": ["a", "b"]}, "label 2; the class order ends at 1"),
+        (f"{CAT} 0\n{DOG} 2", {"class_order": ["a", "b"]}, "label 2; the class order ends at 1"),
         (f"{CAT} 1\n{DOG} 0", {"class_order": ["cat", "dog"]}, "gives cat the label 1"),
     ],
 )

@@ -2,10 +2,12 @@
 
 from sfda.data.augmentation import Augmentation, JitterAndWarp
 from sfda.data.cache import ImageCache
+from sfda.data.decoding import decode
 from sfda.data.discovery import find_images
 from sfda.data.domains import DomainImages, StreamLoader
 from sfda.data.image_set import ImageSet
 from sfda.data.loader import ImageLoader
+from sfda.data.pixels import PixelFormat
 from sfda.data.rand_augment import RandAugment
 from sfda.data.splits import ClassSplit
 
@@ -17,7 +19,9 @@ __all__ = [
     "ImageLoader",
     "ImageSet",
     "JitterAndWarp",
+    "PixelFormat",
     "RandAugment",
     "StreamLoader",
+    "decode",
     "find_images",
 ]

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sfda._utils.errors import check_range
-from sfda.models import Preprocessing
 
 Pixels = NDArray[np.uint8]
 """(H, W, 3). For one small image, NumPy is several times as quick as torch."""
@@ -18,15 +17,16 @@ class ImageCache:
 
     def __init__(self, megabytes: int) -> None:
         self.size = self.free = check_range("The cache's size", megabytes) * 2**20
-        self._images: dict[Preprocessing, dict[str, Pixels]] = {}
+        self._images: dict[Hashable, dict[str, Pixels]] = {}
         self._passes: dict[Hashable, list[Tensor]] = {}  # The most recently used comes last.
 
-    def of(self, preprocessing: Preprocessing) -> dict[str, Pixels]:
-        return self._images.setdefault(preprocessing, {})
+    def of(self, recipe: Hashable) -> dict[str, Pixels]:
+        """The images, by path, that were decoded and resized in one way."""
+        return self._images.setdefault(recipe, {})
 
-    def add(self, preprocessing: Preprocessing, paths: list[str | None], images: Tensor) -> None:
+    def add(self, recipe: Hashable, paths: list[str | None], images: Tensor) -> None:
         """Keep each row that has a path."""
-        kept = self.of(preprocessing)
+        kept = self.of(recipe)
         for path, pixels in zip(paths, images.permute(0, 2, 3, 1).numpy(), strict=True):
             if path and path not in kept and self.free >= pixels.nbytes:
                 kept[path] = pixels.copy()

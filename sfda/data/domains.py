@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from sfda._utils.errors import InputError
-from sfda.data.image_set import ImageSet, match_classes
+from sfda.data.image_set import ImageSet
 from sfda.data.loader import ImageLoader
+from sfda.data.names import match_classes
 
 
 @dataclass(frozen=True)

@@ -3,21 +3,39 @@
 import hashlib
 import logging
 import os
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from sfda._utils.errors import InputError, abbreviate
-from sfda.data.decoding import decode
+from sfda.data.decoding import decode, probe
+from sfda.data.fingerprints import content_digest
+from sfda.data.names import is_placeholder, match_classes
+from sfda.data.pixels import PixelFormat
 from sfda.types import NO_LABEL
 
 log = logging.getLogger(__name__)
+
+
+class Mismatches(NamedTuple):
+    """The data's classes that are not simply one of the model's."""
+
+    unknown_classes: list[str]
+    no_label_classes: list[str]  # Such as "unlabeled" and "N/A".
+    merged_classes: list[list[str]]  # Spellings of one class.
+
+    def sentences(self) -> list[str]:
+        merged = [" = ".join(group) for group in self.merged_classes]
+        lists = {
+            "The model lacks these classes, so they count as unknown": self.unknown_classes,
+            "These count as no label": self.no_label_classes,
+            "These count as one class": merged,
+        }
+        return [f"{text}: {abbreviate(names, 20)}." for text, names in lists.items() if names]
 
 
 @dataclass(frozen=True)
@@ -27,13 +45,22 @@ class ImageSet:
     paths: Sequence[str]
     classes: Sequence[str | None]
     numbered: bool = False  # The classes are a list's bare numbers, which may be indices.
+    _: KW_ONLY
+    pixel_format: PixelFormat = field(default_factory=PixelFormat)
+    given: Mapping[str, str] = field(default_factory=dict)  # By path: labels that a method learns.
+    n_given: int = 0  # The number of those labels, with any of images outside this set.
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def read(self, index: int, side: int = 0) -> Tensor:
         """One image, (3, H, W) in uint8. Told the ``side`` that is needed, it may come smaller."""
-        return decode(self.paths[index], side)
+        return decode(self.paths[index], side, self.pixel_format)
+
+    def settled(self, pixel_format: PixelFormat | None = None) -> Self:
+        """Look at some of the images, and fix one way to read the pixels of all."""
+        found = (pixel_format or self.pixel_format).settle(probe(self.paths))
+        return replace(self, pixel_format=found)
 
     @property
     def class_names(self) -> list[str]:
@@ -53,48 +80,46 @@ class ImageSet:
         return replace(self, classes=[None] * len(self))
 
     def labels(self, source_classes: Sequence[str]) -> Tensor | None:
-        """Each image's index in ``source_classes``, matched by name; K where there is none."""
+        """Each image's index in ``source_classes``, matched by name; K where there is none.
+
+        An image whose label was given to the method gets ``NO_LABEL``, so that no score counts it.
+        """
         if not (names := self.class_names):
             return None
         if self.numbered:
             _check_numbers_are_names(source_classes)
-        index: dict[str | None, int] = {None: NO_LABEL, **dict.fromkeys(names, len(source_classes))}
+        index: dict[str | None, int] = {None: NO_LABEL}
+        index.update((n, NO_LABEL if is_placeholder(n) else len(source_classes)) for n in names)
         index.update(match_classes(names, source_classes).items())
-        return torch.tensor([index[name] for name in self.classes])
+        pairs = zip(self.paths, self.classes, strict=True)
+        return torch.tensor([index[None if path in self.given else name] for path, name in pairs])
+
+    def mismatches(self, source_classes: Sequence[str]) -> Mismatches:
+        names, spellings = self.class_names, defaultdict(list)
+        matches = match_classes(names, source_classes)
+        for name, index in sorted(matches.items()):
+            spellings[index].append(name)
+        others = [name for name in names if name not in matches]
+        return Mismatches(
+            [name for name in others if not is_placeholder(name)],
+            [name for name in others if is_placeholder(name)],
+            [group for group in spellings.values() if len(group) > 1],
+        )
+
+    def warn_of_mismatches(self, source_classes: Sequence[str]) -> None:
+        for sentence in self.mismatches(source_classes).sentences():
+            log.warning("%s", sentence)
 
     def fingerprint(self) -> str:
-        """Changes with the paths, the classes, and the sizes of up to 2,000 of the files."""
+        """``LISTING.CONTENT``: changes with the paths, the classes and any byte of the files.
+
+        ``LISTING`` alone is what an inputs.json of format 1 holds.
+        """
         sample = self.paths[:: len(self) // 2000 + 1]
         sizes = [os.path.getsize(path) for path in sample if os.path.isfile(path)]
-        return hashlib.sha256(ascii((self.paths, self.classes, sizes)).encode()).hexdigest()
-
-
-def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
-    """Find each name's index in ``known``, overlooking letter case, spaces, "_" and "-".
-
-    >>> match_classes(["Alarm Clock", "cow", "dog"], ["dog", "alarm_clock"])
-    {'Alarm Clock': 1, 'dog': 0}
-    """
-    exact = {name: index for index, name in enumerate(known)}
-    plain = {plain_name(name): index for index, name in enumerate(known)}
-    spellings = Counter(map(plain_name, known))
-    # Where "a" stands beside "A" in the data, they are two classes, and only one of them matches.
-    taken = {plain_name(name) for name in names if name in exact}
-    loose = [name for name in names if plain_name(name) in plain and plain_name(name) not in taken]
-    if unclear := [name for name in loose if spellings[plain_name(name)] > 1]:
-        raise InputError(f"These classes each resemble several others: {abbreviate(unclear)}.")
-    matches = {name: plain[plain_name(name)] for name in loose}
-    return matches | {name: exact[name] for name in names if name in exact}
-
-
-def plain_name(name: str) -> str:
-    """What is left of a name without its spelling. Between digits, a gap is part of the name.
-
-    >>> plain_name("Back_Pack"), plain_name("1_1"), plain_name("-1")
-    ('backpack', '1 1', '-1')
-    """
-    name = unicodedata.normalize("NFC", name).strip().casefold()  # macOS stores accents apart.
-    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name))
+        listing = (self.paths, self.classes, sizes)
+        content = (content_digest(self.paths), self.pixel_format)
+        return ".".join(hashlib.sha256(ascii(p).encode()).hexdigest() for p in (listing, content))
 
 
 def _check_numbers_are_names(source_classes: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """Streaming images in an order that depends on the seed alone."""
 
 import logging
+import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
@@ -54,15 +55,19 @@ class ImageLoader:
         )
         self.cache = cache or ImageCache(0)
         # A sample's id is its place in the first epoch, as it would be in a live stream.
-        self.images = images.subset(self._permutation(len(images), 0).tolist())
+        self.images = images.settled().subset(self._permutation(len(images), 0).tolist())
         self.epoch = self.position = self._resume_at = 0
         self.unreadable: set[int] = set()  # The ids found so far, on any rank.
         self.warns = True  # Off for a loader over images that another one reports.
+        self._named_for: list[str] | None = None  # The classes whose mismatches were logged.
 
     def bind(self, model: SourceModel, ranks: Ranks, device: torch.device) -> Self:
         """Learn whom the batches are for. The LightningModule calls this."""
         self.preprocessing, self.ranks, self.device = model.preprocessing, ranks, device
         self.labels = self.images.labels(model.class_names)
+        if self.warns and not ranks.rank and self._named_for != list(model.class_names):
+            self._named_for = list(model.class_names)
+            self.images.warn_of_mismatches(model.class_names)
         return self
 
     def __len__(self) -> int:
@@ -108,23 +113,32 @@ class ImageLoader:
 
     def _read(self, batches: tuple[Tensor, ...]) -> Iterator[Batch]:
         shares = [ids[self.ranks.share(len(ids))].numpy() for ids in batches]
-        cached = self.cache.of(self.preprocessing)
-        to_decode = sum(path not in cached for path in self.images.paths)
+        recipe, paths = (self.preprocessing, self.images.pixel_format), self.images.paths
+        cached, pinned = self.cache.of(recipe), self.device.type == "cuda"
+        # The cache stays in this process: a spawned worker would get a copy of all of it.
+        absent = np.array([path not in cached for path in paths])
+        to_decode = [share[absent[share]] for share in shares]
         reader = DataLoader(
-            _Reader(self.images, shares, self.preprocessing, cached),
+            _Reader(self.images, to_decode, self.preprocessing),
             batch_size=None,
-            num_workers=self._workers(to_decode // self.batch_size),
-            pin_memory=self.device.type == "cuda",
+            num_workers=self._workers(int(absent.sum()) // self.batch_size),
+            pin_memory=pinned,
             worker_init_fn=_outlive_signals,
             generator=torch.Generator(),  # Or it would draw from the caller's.
         )
-        for ids, share, read in zip(batches, shares, reader, strict=True):
+        for ids, share, decoded, read in zip(batches, shares, to_decode, reader, strict=True):
             if isinstance(read, str):
                 raise InputError(read)
             images, failures = read
-            if to_decode and self.cache.free:
-                paths = [None if i in failures else self.images.paths[i] for i in share]
-                self.cache.add(self.preprocessing, paths, images)
+            if len(decoded) and self.cache.free:
+                self.cache.add(
+                    recipe, [None if i in failures else paths[i] for i in decoded], images
+                )
+            if len(decoded) < len(share):
+                fresh = iter(images.permute(0, 2, 3, 1).numpy())
+                rows = [next(fresh) if absent[i] else cached[paths[i]] for i in share]
+                images = torch.from_numpy(np.stack(rows)).permute(0, 3, 1, 2)
+                images = images.pin_memory() if pinned else images
             labels = None if self.labels is None else self.labels[ids]
             if failures or self.ranks.size > 1:
                 failed = self._note(ids, failures)
@@ -143,26 +157,22 @@ class ImageLoader:
     def _workers(self, batches_to_decode: int) -> int:
         if self.num_workers is not None:
             return min(self.num_workers, batches_to_decode)
-        cores = (os.cpu_count() or 1) // self.ranks.size
+        cores = _cores_per_rank(self.ranks.size)
         spare = cores // 4 if self.device.type == "cpu" else cores - 1
-        return max(0, min(spare, 8, batches_to_decode // 4))
+        # A worker that is not forked spends seconds on its imports, in every epoch.
+        method = multiprocessing.get_start_method(allow_none=True)
+        is_forked = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+        return max(0, min(spare, 8, batches_to_decode // (4 if is_forked else 32)))
 
 
 class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
-    """Item i is this rank's share of batch i with the failures by id, or why there is none.
+    """Item i is the images of ``shares[i]`` with the failures by id, or why there is none.
 
     A readable image stands in for each unreadable one, so that every batch keeps its size and ids.
     """
 
-    def __init__(
-        self,
-        images: ImageSet,
-        shares: list[Any],
-        preprocessing: Preprocessing,
-        cached: dict[str, Pixels],
-    ) -> None:
-        self.images, self.shares = images, shares
-        self.preprocessing, self.cached = preprocessing, cached
+    def __init__(self, images: ImageSet, shares: list[Any], preprocessing: Preprocessing) -> None:
+        self.images, self.shares, self.preprocessing = images, shares, preprocessing
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -174,8 +184,7 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
             return str(error)  # Raised in a worker, it would arrive inside a traceback.
 
     def _share(self, samples: list[int]) -> tuple[Tensor, dict[int, str]]:
-        side, failures = self.preprocessing.side, {}
-        shape = (side, side) if side else self._first.shape[:2]
+        shape, failures = self._first.shape[:2], {}
         batch = np.empty((len(samples), *shape, 3), np.uint8)
         for row, sample in enumerate(samples):
             try:
@@ -195,8 +204,6 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
         return torch.from_numpy(batch).permute(0, 3, 1, 2), failures
 
     def _image(self, sample: int) -> Pixels:
-        if (image := self.cached.get(self.images.paths[sample])) is not None:
-            return image
         pixels = self.images.read(sample, self.preprocessing.side)
         return self.preprocessing.resize(pixels.unsqueeze(0)).numpy()[0].transpose(1, 2, 0)
 
@@ -215,6 +222,15 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
 
 def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def _cores_per_rank(ranks: int) -> int:
+    """A rank's part of the cores that the process's affinity and its container allow."""
+    from joblib import cpu_count
+
+    if os.environ.get("SLURM_NTASKS") == str(ranks) and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(cpu_count(), int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
 
 def _outlive_signals(worker: int) -> None:

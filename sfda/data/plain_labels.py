@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset
 
-from sfda.data.image_set import ImageSet, match_classes
+from sfda.data.image_set import ImageSet
+from sfda.data.names import match_classes
 
 
 def label_map(loader: Any, source_classes: Sequence[str]) -> Tensor | None:
@@ -24,4 +25,6 @@ def label_map(loader: Any, source_classes: Sequence[str]) -> Tensor | None:
     # Names that mean nothing to the model, as MNIST's "0 - zero", are no ground to overrule.
     if not match_classes(names, source_classes):
         return None
-    return ImageSet(names, names).labels(source_classes)
+    classes = ImageSet(names, names)
+    classes.warn_of_mismatches(source_classes)
+    return classes.labels(source_classes)

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +13,12 @@ from sfda._utils.errors import InputError, abbreviate, check_range
 from sfda.data import ClassSplit, ImageCache, ImageLoader, ImageSet, find_images
 from sfda.data.benchmarks import where_to_get
 from sfda.data.domains import DomainImages, StreamLoader
-from sfda.data.image_set import match_classes
+from sfda.data.fingerprints import find_copies
 from sfda.data.loader import global_seed
+from sfda.data.names import is_placeholder, match_classes, plain_name, spelt_alike
+from sfda.data.pixels import Alpha, PixelFormat
 from sfda.data.splits import Domain
+from sfda.labelling.sheet import clean_labels, read_labels
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +27,7 @@ class ImageDataModule(LightningDataModule):
     """Streams the images under a path. ``test`` and ``predict`` read them in the files' order.
 
     Args:
-        path: A folder of class folders, a flat folder without labels, a list file, a CSV file,
+        path: A folder of class folders, a flat folder without labels, a list, a table,
             or a corruption's file of CIFAR-10-C or CIFAR-100-C.
         classes: Keep only these classes.
         split: Keep the classes that this category shift gives to ``domain``.
@@ -34,13 +39,18 @@ class ImageDataModule(LightningDataModule):
         num_workers: Decoding processes per rank. By default, as many as suit the machine.
         cache_mb: Memory per rank for resized images, used if there are several epochs.
         root: Where a list's images are, if not beside it.
-        class_order: What a list's numbers stand for, if its folders do not say: class names, a
-            standard order such as visda, a text file of names, or a model folder.
+        class_order: What numbered labels or folders stand for: class names, a standard order such
+            as visda, a file of names, or a model folder.
         severity: Of a CIFAR corruption, from 1 to 5.
         labelled: Set it to false where the folders under ``path`` are no classes.
         domains: Folders or files under ``path`` to stream in turn, each with scores of its own.
         mix_domains: Shuffle those together instead.
         sort_by_class: Within a domain, finish one class before the next. This reads the labels.
+        labels: Labels for the method to learn from: a sheet from sfda review, a folder of class
+            folders, or a list of those. No score counts these images.
+        label_column: The title of a table's labels, if it is not a usual one.
+        pixel_range: The values for black and white in images of more than 8 bits, such as [0,4095].
+        alpha: Lay transparent pixels on white, or ignore a fourth band that is tagged as alpha.
     """
 
     def __init__(
@@ -62,6 +72,10 @@ class ImageDataModule(LightningDataModule):
         domains: list[str] | None = None,
         mix_domains: bool = False,
         sort_by_class: bool = False,
+        labels: list[str] | str | None = None,
+        label_column: str | None = None,
+        pixel_range: tuple[float, float] | None = None,
+        alpha: Alpha | None = None,
     ) -> None:
         super().__init__()
         if holdout_path and holdout_fraction:
@@ -76,6 +90,8 @@ class ImageDataModule(LightningDataModule):
         self.path, self.classes, self.split, self.domain = path, classes, split, domain
         self.root, self.class_order, self.severity = root, class_order, severity
         self.holdout_path, self.labelled = holdout_path, labelled
+        self.sheets = [labels] if isinstance(labels, str) else labels or []
+        self.label_column, self.pixel_format = label_column, PixelFormat(pixel_range, alpha)
         self.holdout_fraction = check_range("holdout_fraction", holdout_fraction, 0, 0.9)
         self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
         self.seed = global_seed()
@@ -87,23 +103,43 @@ class ImageDataModule(LightningDataModule):
         """The images to stream, and those that are held out."""
         parts = [(name, self._find(os.path.join(self.path, name))) for name in self.domains or ()]
         images = DomainImages.join(parts) if parts else self._find(self.path)
-        images = images if self.labelled else images.without_labels()
+        if self.domain == "source" and self.classes is None:
+            images = _without_false_classes(images)
         names = self._chosen_classes(images)
         images = images if names is None else images.only(names)
         if not len(images):
             raise InputError(f"No image in {self.path} is of the chosen classes.")
+        images = self._with_given(images.settled(self.pixel_format))
         if self.holdout_fraction:
             order = np.random.default_rng(self.seed).permutation(len(images))
             held, kept = np.split(order, [round(self.holdout_fraction * len(images))])
             images, holdout = images.subset(np.sort(kept)), images.subset(np.sort(held))
         elif self.holdout_path:
-            holdout = self._find(self.holdout_path)
+            holdout = self._find(self.holdout_path, is_holdout=True)
             holdout = holdout if names is None else holdout.only(names)
+            holdout = self._with_given(holdout.settled(images.pixel_format))
         else:
             return images, None
         if not holdout.class_names or not len(images):
             raise InputError("Held-out images need labels, and must leave some to adapt on.")
         return images, holdout
+
+    def labelled_images(self, class_names: Sequence[str]) -> tuple[ImageSet, list[str]] | None:
+        """The images of ``labels``, each with one of ``class_names``, unknown, or a new name."""
+        if self._given is None:
+            return None
+        cleaned = clean_labels([str(label) for label in self._given.classes], class_names)
+        images = replace(self._given, classes=cleaned).settled(self.image_sets[0].pixel_format)
+        if not images.class_names:
+            raise InputError(f"There are no labels in {abbreviate(self.sheets)}.")
+        images = images.subset(i for i, name in enumerate(cleaned) if name is not None)
+        return images, [name for name in cleaned if name is not None]
+
+    def fingerprint(self) -> str:
+        """Changes with anything that is read: the stream, the held-out images and ``labels``."""
+        return " ".join(
+            images.fingerprint() for images in (*self.image_sets, self._given) if images
+        )
 
     def train_dataloader(self) -> ImageLoader:
         return self._loader(self.image_sets[0], self.shuffle, self.sort_by_class)
@@ -118,14 +154,31 @@ class ImageDataModule(LightningDataModule):
         holdout = self.image_sets[1]
         return None if holdout is None else self._loader(holdout, shuffle=False)
 
-    def _find(self, path: str) -> ImageSet:
+    @cached_property
+    def _given(self) -> ImageSet | None:
+        return read_labels(self.sheets, self.root) if self.sheets else None
+
+    def _with_given(self, images: ImageSet) -> ImageSet:
+        """Mark the images whose labels the method gets, and any copies of them."""
+        if self._given is None:
+            return images
+        pairs = zip(self._given.paths, map(str, self._given.classes), strict=True)
+        # "N/A" is no label, unless it is a class.
+        classes = match_classes(self._given.class_names, images.class_names)
+        labels = {p: name for p, name in pairs if name in classes or not is_placeholder(name)}
+        copies = find_copies(list(labels), images.paths)
+        given = {path: labels[original] for path, original in copies.items()}
+        return replace(images, given=given, n_given=len(labels))
+
+    def _find(self, path: str, is_holdout: bool = False) -> ImageSet:
         if (
             self.split
             and not os.path.exists(path)
             and (hint := where_to_get(f"{self.split.order}"))
         ):
             raise InputError(f"The data path {path} does not exist.{hint}")
-        return find_images(path, self.root, self.class_order, self.severity)
+        options = self.root, self.class_order, self.severity, self.label_column
+        return find_images(path, *options, labelled=is_holdout or self.labelled)
 
     def _loader(self, images: ImageSet, shuffle: bool, sort_by_class: bool = False) -> ImageLoader:
         read_again = self.trainer is not None and self.trainer.max_epochs != 1
@@ -152,3 +205,19 @@ class ImageDataModule(LightningDataModule):
                     raise InputError(f"{lack} It has {has}.")
                 log.warning(lack)
         return names
+
+
+def _without_false_classes(images: ImageSet) -> ImageSet:
+    """Keep a missing label, or a second spelling, from becoming a class of a source model."""
+    names = images.class_names
+    keep = "To keep them as classes, list all classes in --data.classes."
+    if groups := spelt_alike(names):
+        alike = abbreviate(" and ".join(group) for group in groups)
+        raise InputError(f"These classes differ only in spelling: {alike}. Merge them. {keep}")
+    # An empty cell may be saved as "None", but a folder is called so on purpose.
+    folders = {os.path.basename(folder) for folder in set(map(os.path.dirname, images.paths))}
+    on_purpose = {name for name in folders if plain_name(name) in ("none", "null", "nan", "na")}
+    if missing := {name for name in names if is_placeholder(name)} - on_purpose:
+        log.warning("Leaving out the images labelled %s. %s", abbreviate(sorted(missing)), keep)
+        return images.subset(i for i, name in enumerate(images.classes) if name not in missing)
+    return images
