@@ -42,5 +42,16 @@ def source_folder(tmp_path_factory, source_images):
 
 
 @pytest.fixture
+def fit(source_folder, target_images):
+    """Adapt the small model to the target images, through the CLI."""
+
+    def fit(run_dir, *configs, **options):
+        options = {"model.source": source_folder} | options
+        return run("fit", target_images, run_dir, *configs, **options)
+
+    return fit
+
+
+@pytest.fixture
 def model(source_folder):
     return SourceModel.load(source_folder)

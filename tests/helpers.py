@@ -46,7 +46,7 @@ def load_images(folder):
 def command_line(images, run_dir, *configs, **options):
     settings = {"data.path": images, "run_dir": run_dir, "data.batch_size": 16}
     settings |= {"trainer.enable_progress_bar": False, "trainer.accelerator": "cpu"} | options
-    configs = [f"--config={name}" for name in configs]
+    configs = [name if str(name).startswith("--") else f"--config={name}" for name in configs]
     return configs + [f"--{key}={_text(value)}" for key, value in settings.items()]
 
 

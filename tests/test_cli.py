@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,16 +10,6 @@ from safetensors.torch import load_file
 from sfda import InputError, SourceModel
 from sfda.__main__ import main
 from sfda.cli.run import Run
-
-
-@pytest.fixture
-def fit(source_folder, target_images):
-    def fit(run_dir, *configs, **options):
-        return run(
-            "fit", target_images, run_dir, *configs, **{"model.source": source_folder} | options
-        )
-
-    return fit
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +49,7 @@ def test_stored_config_repeats_the_run_and_another_seed_does_not(fit):
     fit("first", "comet", seed_everything=3)
     assert "run_dir" not in yaml.safe_load(Path("first/config.yaml").read_text())
     Run("fit", ["--config", "first/config.yaml", "--run_dir", "second"]).execute()
+    assert json.loads(Path("second/results.json").read_text())["preset"] == "comet"
     assert predictions("second") == predictions("first")
     assert same_state(weights("second"), weights("first"))
     fit("third", "comet", seed_everything=4)
@@ -132,43 +122,6 @@ def test_predict_reads_a_flat_folder_in_order_and_saves_outputs(source_folder, m
     saved = load_file("run/outputs.safetensors")
     torch.testing.assert_close(saved["probabilities"], expected.logits.softmax(dim=1))
     torch.testing.assert_close(saved["features"], expected.features)
-
-
-def test_finished_run_is_kept_until_overwritten(fit):
-    first = fit("run", "comet")
-    assert fit("run", "comet", **{"data.num_workers": 1}) == first  # Its timings too.
-    with pytest.raises(InputError, match=r"model\.lr was 0\.001, is 0\.5"):
-        fit("run", "comet", **{"model.lr": 0.5})
-    Path("run/notes.txt").write_text("mine")
-    Run(
-        "fit", ["--config=run/config.yaml", "--run_dir=run", "--model.lr=0.5", "--overwrite"]
-    ).execute()
-    assert fit("run", "comet", **{"model.lr": 0.5})["speed"] != first["speed"]
-    assert Path("run/notes.txt").read_text() == "mine"
-
-
-def test_changed_images_or_weights_are_not_taken_for_a_finished_run(model, target_images):
-    images = shutil.copytree(target_images, "images")
-    model.save("source")
-    run("test", images, "run", **{"model.source": "source"})
-    model.head.bias.data += 1
-    model.save("source")
-    Path("images/ant/000.png").unlink()
-    with pytest.raises(InputError, match="the images changed, the source model changed"):
-        run("test", images, "run", **{"model.source": "source"})
-
-
-def test_no_run_destroys_what_it_did_not_write(fit, target_images):
-    Path("project").mkdir()
-    Path("project/config.yaml").write_text("mine")
-    with pytest.raises(InputError, match=r"holds config\.yaml but no run"):
-        fit("project", "comet")
-    fit("run", "comet")
-    again = ["--config=run/config.yaml", "--run_dir=run", "--overwrite"]
-    for mistake in ("--model.source=run/model", "--trainer.gradient_clip_val=1"):
-        with pytest.raises(InputError):
-            Run("fit", [*again, mistake]).execute()
-    assert Path("run/results.json").exists()
 
 
 def test_trainer_limits_and_loggers_work(fit):

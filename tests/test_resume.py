@@ -1,6 +1,5 @@
 """An interrupted run, carried on by the same command, ends as an uninterrupted one."""
 
-import errno
 import os
 import random
 import resource
@@ -8,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning
@@ -91,24 +91,52 @@ def test_other_settings_are_refused_and_named(arguments):
         attempt(arguments("run", **{"data.batch_size": 8}))
 
 
-def test_full_disk_leaves_the_last_checkpoint(arguments):
+def test_full_disk_keeps_the_last_checkpoint_and_does_not_end_the_run(arguments, caplog):
     attempt(arguments("whole"))
     attempt(arguments("run"), SignalAfter(1))
-    saved, limits = (
-        Path("run/checkpoint.ckpt").read_bytes(),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+    saved = Path("run/checkpoint.ckpt").read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
     try:
-        with pytest.raises(OSError, match=r"Could not write .*checkpoint\.ckpt") as caught:
-            attempt(arguments("run", checkpoint_minutes=0))
+        assert attempt(arguments("run", checkpoint_minutes=0), SignalAfter(2)) == 143
+        assert Path("run/checkpoint.ckpt").read_bytes() == saved
+        assert not list(Path("run").glob("*.partial"))
+        assert attempt(arguments("run", checkpoint_minutes=0)) == 0
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert caught.value.errno == errno.EFBIG
-    assert Path("run/checkpoint.ckpt").read_bytes() == saved
-    assert not list(Path("run").glob(".*"))
-    attempt(arguments("run"))
+    assert caplog.text.count("Could not write run/checkpoint.ckpt") == 4
     assert_same_run("run", "whole")
+
+
+def test_interrupted_overwrite_keeps_the_old_run_and_resumes(arguments):
+    attempt(arguments("whole", **{"model.lr": 0.1}))
+    attempt(arguments("run"))
+    old = Path("run/model/model.safetensors").read_bytes()
+    again = [*arguments("run", **{"model.lr": 0.1}), "--overwrite"]
+    assert attempt(again, SignalAfter(2)) == 143
+    assert attempt(arguments("run")) == 0  # The old command still finds its result.
+    assert Path("run/model/model.safetensors").read_bytes() == old
+    assert attempt(again, SignalAfter(3)) == 0  # Only two batches were left.
+    assert_same_run("run", "whole")
+    assert not Path("run/.draft").exists()
+
+
+def test_damaged_checkpoint_or_config_is_named(arguments):
+    attempt(arguments("run"), SignalAfter(1))
+    for name in ("checkpoint.ckpt", "config.yaml"):
+        whole = (file := Path("run", name)).read_bytes()
+        half = len(whole) // 2
+        for damaged in (whole[:half] + bytes(512) + whole[half + 512 :], whole[:10]):
+            file.write_bytes(damaged)
+            with pytest.raises(InputError, match=f"{name} is .*damaged.*--overwrite"):
+                attempt(arguments("run"))
+        file.write_bytes(whole)
+
+
+def test_checkpoints_work_outside_the_main_thread(arguments):
+    run = Run("fit", arguments("run", checkpoint_minutes=0))
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(run.execute).result()["n_samples"] == 53
 
 
 def test_module_built_in_python_resumes_without_pickle(source_folder, target_images):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,7 +50,7 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"{path} is not UTF-8 text. Save it as that.") from error
 
 
-def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+def read_json(path: Path, newest_format: int | None) -> dict[str, Any]:
     """Read one of our JSON files, each of which states its ``format``."""
     try:
         content = json.loads(path.read_bytes())
@@ -59,13 +60,24 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     return content
 
 
-def check_format(content: Any, path: Path, newest: int) -> None:
+def check_format(content: Any, path: Path, newest: int | None) -> None:
     """Refuse a file that is not ours, or that a later version wrote."""
     found = content.get("format") if isinstance(content, dict) else None
     if not isinstance(found, int):
         raise InputError(f"{path} was not written by sfda: it states no format.")
-    if found > newest:
+    if newest is not None and found > newest:
         raise InputError(f"{path} has format {found}; this sfda reads up to {newest}. Upgrade it.")
+
+
+def check_archive(path: Path, remedy: str = "") -> None:
+    """Verify the checksums in a file of ``torch.save``, which ``torch.load`` ignores."""
+    with path.open("rb") as file:
+        try:
+            is_whole = zipfile.ZipFile(file).testzip() is None
+        except Exception:  # A damaged directory raises errors of many kinds.
+            is_whole = False
+    if not is_whole:
+        raise InputError(f"{path} is damaged. {remedy}".strip())
 
 
 def as_cell(text: str, guard: str = "'") -> str:

@@ -1,6 +1,8 @@
 """Saving at batch boundaries, so that an interrupted run can carry on."""
 
+import logging
 import signal
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from sfda._utils.errors import check_range
-from sfda._utils.files import atomic_write, check_format
+from sfda._utils.files import atomic_write, check_archive, check_format
+from sfda._utils.lightning_internals import close_epoch
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -24,6 +29,8 @@ class Checkpoints(Checkpoint):
     """Keeps one checkpoint: renewed at an interval, and on SIGTERM, SIGUSR1 or Ctrl-C.
 
     Lightning's own handlers are replaced, since one saves in mid-step and the other exits with 0.
+    Outside the main thread, which alone receives signals, only the interval applies. A checkpoint
+    that cannot be written is reported, and the run goes on.
 
     Args:
         path: The file. Resume with ``trainer.fit(..., ckpt_path=path)``.
@@ -35,16 +42,14 @@ class Checkpoints(Checkpoint):
         self._signal = 0
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        trainer.strategy.checkpoint_io = _AtomicCheckpointIO()
+        trainer.strategy.checkpoint_io = _CheckedIO(self.path)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._saved_at = time.monotonic()
-        for name in ("SIGTERM", "SIGUSR1", "SIGINT"):  # Lightning puts the old handlers back.
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), self._note)
+        _handle(("SIGTERM", "SIGUSR1", "SIGINT"), self._note)
 
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A frozen run has nothing to save.
+        _handle(("SIGTERM", "SIGUSR1"), signal.SIG_DFL)  # A frozen run has nothing to save.
 
     on_predict_start = on_test_start
 
@@ -69,23 +74,41 @@ class Checkpoints(Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
         checkpoint["format"] = FORMAT
         if pl_module.epoch_ends:
-            # Lightning closes the epoch only after this hook. Resumed under `max_steps`, it would
-            # take the next epoch for the open one, and skip it.
-            loop = checkpoint["loops"]["fit_loop"]
-            for counts in loop["epoch_progress"].values():
-                counts["completed"] = counts["processed"] = counts["started"]
-            batches = loop["epoch_loop.batch_progress"]
-            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            close_epoch(checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
-        check_format(checkpoint, self.path, FORMAT)
+        if "format" in checkpoint:  # One from a stock ModelCheckpoint has none.
+            check_format(checkpoint, self.path, FORMAT)
 
     def _note(self, number: int, frame: object) -> None:
         self._signal = number
         signal.signal(signal.SIGINT, signal.default_int_handler)  # The next Ctrl-C does not wait.
 
 
-class _AtomicCheckpointIO(TorchCheckpointIO):
+def _handle(names: tuple[str, ...], handler: Any) -> None:
+    """Lightning puts the earlier handlers back when the run ends."""
+    if threading.current_thread() is threading.main_thread():
+        for name in names:
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), handler)
+
+
+class _CheckedIO(TorchCheckpointIO):
+    """Writes the checkpoint at ``path`` atomically, and verifies it before it is loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
     def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
-        with atomic_write(Path(path)) as file:
-            torch.save(checkpoint, file)
+        if Path(path) != self.path:
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        try:
+            with atomic_write(self.path) as file:
+                torch.save(checkpoint, file)
+        except OSError as error:  # Caught here, since the other ranks wait for this one.
+            log.warning("%s. The previous checkpoint, if any, stays.", error.strerror or error)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if Path(path) == self.path:
+            check_archive(self.path)
+        return super().load_checkpoint(path, *args, **kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -37,7 +36,7 @@ class RunWriter(StepCallback):
     An online run records what it said at the time; an offline run, what its final model says.
 
     Args:
-        folder: Where to write.
+        folder: Where to write, prepared for this run.
         curves: The run's curves. They must stand ahead of this callback.
         holdout: Images to score after each epoch.
         save_outputs: Also write each image's probabilities and features.
@@ -54,11 +53,11 @@ class RunWriter(StepCallback):
         self.folder, self.curves = folder, curves
         self.holdout, self.save_outputs = holdout, save_outputs
         self.save_model = self.report = True
-        self.claim: Callable[[], None] = lambda: None  # Readies the folder, once the run starts.
+        self.preset: str | None = None
 
     def start(self, trainer: Trainer, module: StepModule) -> None:
         if trainer.is_global_zero:
-            self.claim()
+            self.folder.start()
         loaders: dict[Any, Any] = {
             "fit": trainer.train_dataloader,
             "test": trainer.test_dataloaders,
@@ -133,6 +132,7 @@ class RunWriter(StepCallback):
 
     def _results(self, trainer: Trainer, module: StepModule) -> dict[str, Any]:
         results: dict[str, Any] = {
+            "preset": self.preset,
             "protocol": "offline" if self.offline else "online" if self.fitting else "frozen",
             "n_samples": len(self.record),
             "n_unreadable": len(self.record.unreadable),

@@ -1,7 +1,7 @@
 """Turning our command lines into ones that a stock LightningCLI reads as intended."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +21,11 @@ class Arguments(NamedTuple):
     trains_source: bool
 
 
-def prepare(command: str, args: list[str]) -> Arguments:
-    """Resolve presets, add the default method, and put configs ahead of flags, which then win."""
+def prepare(command: str, args: list[str], launcher: Sequence[str] = ()) -> Arguments:
+    """Resolve presets, add the default method, and put configs ahead of flags, which then win.
+
+    The ``launcher``'s flags stand between the two.
+    """
     paths, flags = _separate(args)
     models = {path: presets.read_config(path).get("model") or {} for path in paths}
     trains_source = "--model.backbone" in flags or any("backbone" in m for m in models.values())
@@ -36,13 +39,16 @@ def prepare(command: str, args: list[str]) -> Arguments:
         raise InputError("There is no --ckpt_path: run the same command again to resume it.")
     if trains_source:
         paths.insert(0, presets.find_config("source"))
+        methods = ["source"]
     elif command == "fit" and not any(PARTS & set(model) for model in models.values()):
         paths.insert(0, presets.find_config(presets.DEFAULT))
+        methods = [presets.DEFAULT]
     configs = [_with_names_as_text(path) for path in paths]
     for earlier, later in combinations([*configs, *_model_flags(flags)], 2):
         _forget_swapped(_section(earlier, "model"), _section(later, "model"))
     contents = [arg for config in configs for arg in _as_arguments(config)]
-    return Arguments([*contents, *flags], trains_source)
+    preset = [f"--preset={name}" for name in methods]  # Ahead of a stored config's own.
+    return Arguments([*preset, *contents, *launcher, *flags], trains_source)
 
 
 def _model_flags(flags: list[str]) -> Iterator[dict[str, Any]]:

@@ -1,25 +1,32 @@
 """Running one command in its run folder."""
 
 import hashlib
+import logging
 import signal
 import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from jsonargparse import ActionYesNo
 from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from sfda._utils import lightning_internals
 from sfda._utils.errors import InputError, parser_error
 from sfda.callbacks import Checkpoints, Curves, RunWriter, WandbDashboard, WandbOptions
 from sfda.callbacks.checkpoints import Interrupted
 from sfda.cli.arguments import prepare
+from sfda.cli.launchers import launcher_flags
+from sfda.cli.own_code import fingerprint_own_code
 from sfda.cli.summary import print_summary
 from sfda.data import ImageCache
 from sfda.modules import AdaptationModule, ImageDataModule, SourceTrainingModule
 from sfda.modules.trainer_checks import check_trainer
-from sfda.reporting.run_folder import RunFolder, binding_settings
+from sfda.reporting.run_folder import Request, RunFolder, binding_settings
 
 TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_model_summary": False}
 _PARSERS: dict[object, LightningArgumentParser] = {}
@@ -37,11 +44,20 @@ class Run(LightningCLI):
         command: fit, test or predict.
         args: The rest of the command line.
         cache: Resized images to share with other runs of this process.
+        launcher: Flags that say how many processes were started. ``args`` may override them.
     """
 
-    def __init__(self, command: str, args: list[str], cache: ImageCache | None = None) -> None:
+    def __init__(
+        self,
+        command: str,
+        args: list[str],
+        cache: ImageCache | None = None,
+        launcher: Sequence[str] = (),
+    ) -> None:
         self.command, self.cache = command, cache
-        prepared = prepare(command, args)
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        prepared = prepare(command, args, launcher)
         super().__init__(
             SourceTrainingModule if prepared.trains_source else AdaptationModule,
             ImageDataModule,
@@ -66,7 +82,12 @@ class Run(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument
         add("--run_dir", type=str | None, help="The run folder; by default one under runs/.")
-        add("--overwrite", action="store_true", help="Start again instead of resuming.")
+        add("--overwrite", action="store_true", help="Replace the run that the folder holds.")
+        add(
+            "--preset",
+            type=str | None,
+            help="The method's name in the results; that of its config.",
+        )
         add(
             "--save_outputs", action=ActionYesNo, nargs="?", help="Save probabilities and features."
         )
@@ -79,10 +100,7 @@ class Run(LightningCLI):
         self.config = parser.parse_args(args)  # Lightning's would warn that sys.argv is not empty.
 
     def instantiate_classes(self) -> None:
-        settings = self.config.clone()
-        for key in ("run_dir", "overwrite", "config"):
-            settings.pop(key)
-        self.settings = self.parser.dump(settings, skip_unset=False)
+        self.settings = self._dump(self.config)
         digest = hashlib.sha256(ascii(binding_settings(self.settings)).encode()).hexdigest()
         self.folder = RunFolder(self.config.run_dir or f"runs/{self.command}-{digest[:8]}")
         try:
@@ -92,17 +110,25 @@ class Run(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.datamodule.cache = self.cache
-        options = dict(self._get(self.config_init, "trainer"))
+        options = lightning_internals.trainer_options(self)
         options["default_root_dir"] = options["default_root_dir"] or self.folder.path
+        if options["accelerator"] == "auto":  # Lightning would also choose MPS.
+            options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
         curves = Curves()
         self.writer = RunWriter(self.folder, curves, save_outputs=self.config.save_outputs)
         self.writer.save_model, self.writer.report = self.config.save_model, self.config.report
+        self.writer.preset = self.config.preset
         callbacks: list[Callback] = [curves, self.writer]
         if self.config_init.wandb is not None:
             callbacks.append(WandbDashboard(self.config_init.wandb, self.writer))
+        self.checkpoints = Checkpoints(self.folder.checkpoint, self.config.checkpoint_minutes)
         if options["enable_checkpointing"] is not False:
-            callbacks.append(Checkpoints(self.folder.checkpoint, self.config.checkpoint_minutes))
-        trainer = self._instantiate_trainer(options, callbacks)
+            callbacks.append(self.checkpoints)
+        try:
+            trainer = lightning_internals.build_trainer(self, options, callbacks)
+        except RuntimeError as error:  # Such as SLURM settings that Lightning cannot work with.
+            raise InputError(str(error)) from error
+        lightning_internals.leave_slurm_to_the_caller(trainer)
         check_trainer(trainer, fitting=self.command == "fit")
         self.datamodule.trainer = trainer
         self.writer.holdout = self.datamodule.holdout_dataloader()
@@ -110,20 +136,35 @@ class Run(LightningCLI):
 
     def execute(self) -> dict[str, Any] | None:
         """Start, resume or look up the run. Rank 0 gets its results."""
-        folder, overwrite, inputs = self.folder, self.config.overwrite, self._inputs()
-        folder.check_is_ours()
-        if not overwrite:
-            folder.check_is_same(self.settings, inputs)
-        self.looked_up = folder.results.exists() and not overwrite
-        if not self.looked_up:
-            resume = folder.checkpoint if folder.checkpoint.exists() and not overwrite else None
-            # Only once set-up has passed may an earlier run give way to this one.
-            self.writer.claim = lambda: folder.start(self.settings, inputs, overwrite)
-            options = {"predict": {"return_predictions": False}, "test": {"verbose": False}}.get(
-                self.command, {"ckpt_path": resume, "weights_only": True}
-            )
-            getattr(self.trainer, self.command)(self.model, datamodule=self.datamodule, **options)
-        return folder.read_results() if self.trainer.is_global_zero else None
+        folder, leads = self.folder, self.trainer.is_global_zero
+        saves_model = self.command == "fit" and self.config.save_model
+        request = Request(
+            self.settings, self._inputs(), saves_model, self.config.overwrite, self._add_defaults
+        )
+        with folder.lock() if leads else nullcontext():
+            self.looked_up = not folder.prepare(request)
+            if not self.looked_up:
+                self.checkpoints.path = folder.checkpoint
+                options: dict[str, dict[str, Any]] = {
+                    "fit": {"ckpt_path": folder.resume_from, "weights_only": True},
+                    "test": {"verbose": False},
+                    "predict": {"return_predictions": False},
+                }
+                run = getattr(self.trainer, self.command)
+                run(self.model, datamodule=self.datamodule, **options[self.command])
+            return folder.read_results() if leads else None
+
+    def _dump(self, config: Any) -> str:
+        settings = config.clone()
+        for key in ("run_dir", "overwrite", "config"):
+            settings.pop(key)
+        return self.parser.dump(settings, skip_unset=False)
+
+    def _add_defaults(self, stored: str) -> str:
+        try:
+            return self._dump(self.parser.parse_string(stored))
+        except InputError:
+            return stored  # It names what no longer exists, and so differs anyway.
 
     def _inputs(self) -> dict[str, str]:
         """Fingerprints of what the settings only name."""
@@ -134,24 +175,12 @@ class Run(LightningCLI):
             if source.is_relative_to(self.folder.model.resolve()):
                 raise InputError("The source model lies in the run folder. Name another --run_dir.")
             inputs["source model"] = self.model.model.fingerprint()
-            inputs["code of your components"] = _fingerprint_own_code(self.settings)
+            inputs["code of your components"] = fingerprint_own_code(self.settings)
         return inputs
 
 
-def _fingerprint_own_code(settings: str) -> str:
-    """Changes with the files in which the model's components are defined, ours aside."""
-    named = [
-        value for key, value in binding_settings(settings).items() if key.endswith("class_path")
-    ]
-    modules = {
-        name.rpartition(".")[0] for name in named if not name.startswith(("sfda.", "torch."))
-    }
-    files = [getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules)]
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files if file)).hexdigest()
-
-
 def main(command: str, args: list[str]) -> None:
-    run = Run(command, args)
+    run = Run(command, args, launcher=launcher_flags())
     try:
         results = run.execute()
     except (Interrupted, SIGTERMException) as stop:

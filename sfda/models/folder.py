@@ -1,5 +1,6 @@
 """The model folder: ``config.json`` and ``model.safetensors``, readable without pickle."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,35 +11,44 @@ import torch
 from torch import Tensor, nn
 
 from sfda._utils.errors import InputError, abbreviate
-from sfda._utils.files import atomic_write, read_json, write_json
+from sfda._utils.files import atomic_write, read_json
 
 FORMAT = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 
-def write_folder(folder: Path, config: dict[str, Any], parts: Mapping[str, nn.Module]) -> None:
-    """Store each part's state under its name."""
-    check_is_free(folder)
+def write_folder(
+    folder: Path, config: dict[str, Any], parts: Mapping[str, nn.Module], overwrite: bool = False
+) -> None:
+    """Store each part's state under its name.
+
+    An earlier save is replaced. A source model is replaced only with ``overwrite``, and another
+    library's model never.
+    """
+    if (folder / CONFIG).exists() or (folder / WEIGHTS).exists():
+        try:
+            stored = read_config(folder)
+        except InputError as error:  # Other libraries use the same two file names.
+            raise InputError(f"{folder} holds a model that is not sfda's. Name another.") from error
+        is_origin = getattr(parts["model"], "origin", None) == folder.resolve()
+        is_unadapted = "components" in config and "components" not in stored
+        if (is_origin or is_unadapted) and not overwrite:
+            raise InputError(
+                f"{folder} holds a source model, which would be lost. Name another folder, or pass "
+                "overwrite=True."
+            )
     tensors = {
         key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, part in parts.items()
         for key, tensor in part.state_dict(prefix=f"{name}.").items()
     }
-    with atomic_write(folder / WEIGHTS) as file:
+    text = json.dumps({"format": FORMAT, **config}, indent=2, allow_nan=False) + "\n"
+    # Both files are whole before either takes its place.
+    with atomic_write(folder / CONFIG) as config_file, atomic_write(folder / WEIGHTS) as file:
+        config_file.write(text.encode())
+        config_file.flush()
         file.write(safetensors.torch.save(tensors))
-        write_json(
-            folder / CONFIG, {"format": FORMAT, **config}
-        )  # Both are whole before either moves.
-
-
-def check_is_free(folder: Path) -> None:
-    """Other libraries use the same two file names, and their models must not be overwritten."""
-    if (folder / CONFIG).exists() or (folder / WEIGHTS).exists():
-        try:
-            read_config(folder)
-        except InputError as error:
-            raise InputError(f"{folder} holds a model that is not sfda's. Name another.") from error
 
 
 @contextmanager
@@ -67,7 +77,8 @@ def read_weights(folder: Path, name: str) -> dict[str, Tensor]:
     try:
         with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
             keys = [key for key in file.keys() if key.startswith(prefix)]  # noqa: SIM118
-            return {key.removeprefix(prefix): file.get_tensor(key) for key in keys}
+            # A tensor that maps the file would keep Windows from replacing it.
+            return {key.removeprefix(prefix): file.get_tensor(key).clone() for key in keys}
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Could not read {folder / WEIGHTS}: {error}.") from error
 

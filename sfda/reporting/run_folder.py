@@ -1,21 +1,36 @@
 """The folder that is the record of one run."""
 
+import logging
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from sfda._utils.errors import InputError, abbreviate
-from sfda._utils.files import read_json, write_json, write_text
+from sfda._utils.files import check_archive, read_json, write_json, write_text
 
-RESULTS_FORMAT = 1
-INPUTS_FORMAT = 1
+log = logging.getLogger(__name__)
+
+RESULTS_FORMAT = 2
+INPUTS_FORMAT = 2
+
+CONFIG, INPUTS, RESULTS = "config.yaml", "inputs.json", "results.json"
+CHECKPOINT, DRAFT, LOCK = "checkpoint.ckpt", ".draft", ".lock"
+WEIGHTS = "model/model.safetensors"
+MODEL_FILES = ("model/config.json", WEIGHTS, "state.pt")
+OUTPUT_FILES = ("predictions.csv", "metrics.csv", "report.html", "outputs.safetensors",
+                "embeddings.safetensors")  # fmt: skip
+REMEDY = "Name another --run_dir, or pass --overwrite."
 
 # Settings that change no result, so a run may resume with others.
-FREE_SETTINGS = ("checkpoint_minutes", "report", "wandb", "wandb.*", "data.num_workers",
+FREE_SETTINGS = ("checkpoint_minutes", "preset", "report", "wandb", "wandb.*", "data.num_workers",
                  "data.cache_mb", "trainer.*")  # fmt: skip
 BINDING_TRAINER_SETTINGS = (
     "trainer.max_*",
@@ -26,66 +41,210 @@ BINDING_TRAINER_SETTINGS = (
 )
 
 
+@dataclass(frozen=True)
+class Request:
+    """The run that a command asks for."""
+
+    config: str  # The resolved settings, as YAML.
+    inputs: Mapping[str, str]  # Fingerprints of what the settings only name.
+    saves_model: bool
+    overwrite: bool
+    add_defaults: Callable[[str], str]  # Completes a config from before some options existed.
+
+
 class RunFolder:
-    """A run is finished once ``results.json`` exists; until then, its checkpoint resumes it."""
+    """A run is finished once ``results.json`` exists; until then, its checkpoint resumes it.
+
+    A run writes its outputs into ``.draft/``, and they take their places once all are complete.
+    A run that replaces another keeps its config and checkpoint there too, so the earlier one stays
+    whole until then. ``inputs.json`` lists the files that a run wrote; no other is ever replaced.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.config = self.path / "config.yaml"
-        self.inputs = self.path / "inputs.json"
-        self.checkpoint = self.path / "checkpoint.ckpt"
-        self.model = self.path / "model"
-        self.predictions = self.path / "predictions.csv"
-        self.outputs = self.path / "outputs.safetensors"
-        self.curves = self.path / "metrics.csv"
-        self.report = self.path / "report.html"
-        self.results = self.path / "results.json"
+        self._draft = self.path / DRAFT
+        self._point_to(self.path, self.path)
 
     def read_results(self) -> dict[str, Any] | None:
-        return read_json(self.results, RESULTS_FORMAT) if self.results.exists() else None
+        if not self.results.exists():
+            return None
+        results = read_json(self.results, RESULTS_FORMAT)
+        if results["format"] == 1:
+            results |= {"format": 2, "preset": None}
+        return results
 
-    def check_is_ours(self) -> None:
-        """Refuse a place where a run would replace something that no run wrote."""
+    def read_inputs(self) -> dict[str, Any] | None:
+        """The fingerprints and, under "files", what the run wrote. None if there is no run."""
+        try:
+            inputs = read_json(self.inputs, newest_format=None)
+        except (FileNotFoundError, NotADirectoryError, InputError):
+            return None
+        if not {"command", "images"} <= inputs.keys():
+            return None
+        if read_json(self.inputs, INPUTS_FORMAT)["format"] == 1:
+            names = [*OUTPUT_FILES, *(MODEL_FILES if inputs["command"] == "fit" else ())]
+            written = {name for name in names if (self.path / name).exists()}
+            always = OUTPUT_FILES[:2] if self.results.exists() else ()
+            inputs["files"] = sorted({CONFIG, *written, *always})
+        return inputs
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep other runs out. The system releases the lock if this process dies."""
         if self.path.is_file():
             raise InputError(f"The run folder {self.path} is a file.")
-        if not self.inputs.exists() and (found := [f.name for f in self._files() if f.exists()]):
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / LOCK, blocking=False)
+            held.acquire()
+        except Timeout as error:
             raise InputError(
-                f"{self.path} holds {abbreviate(found)} but no run. Name another --run_dir."
-            )
+                f"Another run is using {self.path}. Wait for it, or name another --run_dir."
+            ) from error
+        try:
+            self._publish()  # In case a run was killed while it moved its files.
+            yield
+        finally:
+            if not any((self._draft / name).exists() for name in (CHECKPOINT, RESULTS)):
+                shutil.rmtree(self._draft, ignore_errors=True)
+            held.release()
+            if is_new and {file.name for file in self.path.iterdir()} <= {LOCK}:
+                with suppress(OSError):
+                    (self.path / LOCK).unlink(missing_ok=True)
+                    self.path.rmdir()
 
-    def check_is_same(self, config: str, inputs: Mapping[str, str]) -> None:
-        """Refuse to carry on, or to repeat a result, under settings or inputs that differ."""
-        if not (self.checkpoint.exists() or self.results.exists()):
+    def prepare(self, request: Request) -> bool:
+        """Tell whether there is work to do, and if so, point the paths at where it is written.
+
+        Nothing changes on disk. Afterwards, ``resume_from`` is the checkpoint to load, if any.
+        """
+        self._request, draft = request, RunFolder(self._draft)
+        written = self._check_ownership(request)
+        self.resume_from: Path | None = None
+        if draft._can_resume(request):
+            self.resume_from = draft.checkpoint
+        elif not request.overwrite:
+            if self.results.exists() or self.checkpoint.exists():
+                self._check_is_same(request)
+            if self.results.exists():
+                expected = {*written, *(MODEL_FILES[:2] if request.saves_model else ())}
+                if missing := sorted(name for name in expected if not (self.path / name).exists()):
+                    raise InputError(f"The run in {self.path} lost {abbreviate(missing)}. {REMEDY}")
+                return False
+            if draft.checkpoint.exists():
+                raise InputError(f"{self.path} holds another run, which is unfinished. {REMEDY}")
+            if self.checkpoint.exists():
+                check_archive(self.checkpoint, REMEDY)
+                self.resume_from = self.checkpoint
+            elif kept := [name for name in written if name != CONFIG and self._holds(name)]:
+                raise InputError(f"{self.path} holds {abbreviate(kept)} of another run. {REMEDY}")
+        replaces = request.overwrite or self.resume_from == draft.checkpoint
+        self._point_to(self._draft if replaces else self.path, self._draft)
+        return True
+
+    def start(self) -> None:
+        """Record what the prepared run is."""
+        if self.resume_from != self._draft / CHECKPOINT:
+            shutil.rmtree(self._draft, ignore_errors=True)
+        # What an earlier start has written stays this run's own.
+        self._write_request(self.config.parent, (self.read_inputs() or {}).get("files", []))
+
+    def finish(self, results: dict[str, Any]) -> None:
+        """Write the results, and move the run's files to their places."""
+        if self.results.parent == self._draft:
+            names = (*OUTPUT_FILES, *MODEL_FILES)
+            self._write_request(self._draft, [n for n in names if (self._draft / n).exists()])
+        write_json(self.results, {"format": RESULTS_FORMAT, **results})
+        self._publish()
+        self._point_to(self.path, self.path)
+
+    def _point_to(self, settings: Path, outputs: Path) -> None:
+        self.config, self.inputs = settings / CONFIG, settings / INPUTS
+        self.checkpoint, self.results = settings / CHECKPOINT, outputs / RESULTS
+        self.model, self.state = outputs / "model", outputs / MODEL_FILES[-1]
+        paths = (outputs / name for name in OUTPUT_FILES)
+        self.predictions, self.curves, self.report, self.outputs, self.embeddings = paths
+
+    def _holds(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def _write_request(self, folder: Path, files: list[str]) -> None:
+        inputs = {"format": INPUTS_FORMAT, **self._request.inputs}
+        write_json(folder / INPUTS, inputs | {"files": sorted({CONFIG, *files})})
+        write_text(folder / CONFIG, self._request.config)
+
+    def _publish(self) -> None:
+        """Move a finished draft in. If this is cut short, the next call completes it."""
+        draft, earlier = RunFolder(self._draft), RunFolder(self.path)
+        if not draft.results.exists():
             return
-        old, new = (binding_settings(text) for text in (self.config.read_text("utf-8"), config))
+        if draft.inputs.exists():
+            written = (earlier.read_inputs() or {}).get("files", [])
+            stale = [name for name in (CONFIG, *OUTPUT_FILES, *MODEL_FILES) if name in written]
+            for name in (RESULTS, CHECKPOINT, *stale):
+                (self.path / name).unlink(missing_ok=True)
+        for name in (INPUTS, CONFIG, *MODEL_FILES, *OUTPUT_FILES):
+            if (self._draft / name).exists():
+                (self.path / name).parent.mkdir(exist_ok=True)
+                shutil.move(self._draft / name, self.path / name)
+        draft.checkpoint.unlink(missing_ok=True)
+        draft.results.replace(earlier.results)
+        shutil.rmtree(self._draft, ignore_errors=True)
+
+    def _check_ownership(self, request: Request) -> list[str]:
+        """Refuse to replace a file that no run wrote, or a model by none. Give the run's files."""
+        inputs = self.read_inputs()
+        written = inputs["files"] if inputs else []
+        ours = {INPUTS, RESULTS, CHECKPOINT, *written} if inputs else set()
+        names = [INPUTS, RESULTS, CHECKPOINT, CONFIG, *OUTPUT_FILES]
+        names += MODEL_FILES if request.saves_model else ()
+        foreign = [name for name in names if name not in ours and self._holds(name)]
+        if request.saves_model and self.model.is_file():
+            foreign.append(self.model.name)
+        if foreign:
+            raise InputError(
+                f"{self.path} holds {abbreviate(foreign)}, which no run there wrote. "
+                "Name another --run_dir."
+            )
+        if WEIGHTS in written and self._holds(WEIGHTS) and not request.saves_model:
+            raise InputError(
+                f"{self.path} holds another run and its model, which this run would remove without "
+                "writing a new one. Name another --run_dir."
+            )
+        return written
+
+    def _can_resume(self, request: Request) -> bool:
+        try:
+            self._check_is_same(request)
+            check_archive(self.checkpoint)
+        except (InputError, FileNotFoundError):
+            return False
+        return True
+
+    def _check_is_same(self, request: Request) -> None:
+        """Refuse to carry on, or to repeat a result, under settings or inputs that differ."""
+        try:
+            config = self.config.read_text("utf-8")
+            old, new = binding_settings(config), binding_settings(request.config)
+        except (FileNotFoundError, UnicodeError, yaml.YAMLError, AttributeError) as error:
+            raise InputError(f"{self.config} is missing or damaged. {REMEDY}") from error
+        if new.keys() - old.keys():
+            old = binding_settings(request.add_defaults(config))
         changed = [name for name in old | new if old.get(name) != new.get(name)]
         differences = [f"{name} was {old.get(name)}, is {new.get(name)}" for name in changed]
-        stored = read_json(self.inputs, INPUTS_FORMAT)
+        stored, inputs = self.read_inputs() or {}, request.inputs
+        if coarse := stored.get("format") == 1:  # It holds the part of each before its dot.
+            inputs = {name: re.sub(r"\.\w+", "", value) for name, value in inputs.items()}
         differences += [
             f"the {name} changed" for name in inputs if inputs[name] != stored.get(name)
         ]
         if differences:
             raise InputError(
-                f"{self.path} holds another run: {abbreviate(differences, 3)}. "
-                "Name another --run_dir, or pass --overwrite."
+                f"{self.path} holds another run: {abbreviate(differences, 3)}. {REMEDY}"
             )
-
-    def start(self, config: str, inputs: Mapping[str, str], overwrite: bool) -> None:
-        for file in self._files() if overwrite else ():
-            if file.is_dir():
-                shutil.rmtree(file)
-            file.unlink(missing_ok=True)
-        write_json(self.inputs, {"format": INPUTS_FORMAT, **inputs})
-        write_text(self.config, config)
-
-    def finish(self, results: dict[str, Any]) -> None:
-        write_json(self.results, {"format": RESULTS_FORMAT, **results})
-        self.checkpoint.unlink(missing_ok=True)
-
-    def _files(self) -> list[Path]:
-        """What a run writes, starting with the two that mark it as finished or resumable."""
-        return [self.results, self.checkpoint, self.model, self.predictions, self.outputs,
-                self.curves, self.report, self.config]  # fmt: skip
+        if coarse:
+            log.warning("%s records its images by name and size alone. These match.", self.inputs)
 
 
 def headline(scores: dict[str, float]) -> str:

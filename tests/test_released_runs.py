@@ -1,0 +1,75 @@
+"""What version 0.1.0 stored still opens.
+
+released_runs.zip holds a source model, twelve images, and for each of two presets a finished and
+an interrupted run. That version wrote them, with the flags below.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny_network
+import torch
+from helpers import weights
+from safetensors.torch import load_file
+
+from sfda import Adapter, InputError
+from sfda.cli.run import Run
+from sfda.data.decoding import decode
+
+FLAGS = ["--model.source=source", "--model.network=tiny_network.build", "--data.path=images",
+         "--data.batch_size=4", "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false",
+         "--report=false", "--save_outputs=true"]  # fmt: skip
+OWN_FLAGS = {
+    "comet": ["--model.loss.contrastive.init_args.projection_dim=4", "--model.lr=0.05"],
+    "shot": ["--trainer.max_epochs=2"],
+}
+
+
+@pytest.fixture(autouse=True)
+def samples(own_environment):
+    shutil.unpack_archive(Path(__file__).with_name("released_runs.zip"))
+
+
+def command(preset, run_dir, *flags):
+    own = [f"--config={preset}", f"--run_dir={preset}/{run_dir}", *OWN_FLAGS[preset]]
+    return Run("fit", [*own, *FLAGS, *flags])
+
+
+def test_finished_run_is_recognised_and_can_be_replaced():
+    stored = json.loads(Path("comet/finished/results.json").read_text())
+    run = command("comet", "finished")
+    assert run.execute() == stored | {"format": 2, "preset": None}
+    assert run.looked_up
+    Path("images/ant/000.png").unlink()
+    with pytest.raises(InputError, match=r"another run: the images changed\. "):
+        command("comet", "finished").execute()
+    assert command("comet", "finished", "--overwrite").execute()["n_samples"] == 11
+
+
+@pytest.mark.parametrize("preset", OWN_FLAGS)
+def test_checkpoint_resumes_to_the_released_result(preset):
+    run = command(preset, "interrupted")
+    results = run.execute()
+    assert run.folder.resume_from is not None
+    stored = json.loads(Path(preset, "finished/results.json").read_text())
+    for key in ("metrics", "source_metrics", "pseudo_labels", "updates"):
+        assert {name: results[key][name] for name in stored[key]} == pytest.approx(stored[key])
+    new, old = (Path(preset, name) for name in ("interrupted", "finished"))
+    expected = pd.read_csv(old / "predictions.csv")
+    answers = pd.read_csv(new / "predictions.csv")[expected.columns]
+    pd.testing.assert_frame_equal(answers, expected, atol=1e-4)
+    torch.testing.assert_close(weights(new), weights(old), atol=1e-4, rtol=1e-4)
+    outputs = (load_file(folder / "outputs.safetensors") for folder in (new, old))
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+def test_model_folder_gives_its_stored_outputs():
+    adapter = Adapter.load("shot/finished/model", network=tiny_network.build())
+    rows = pd.read_csv("shot/finished/predictions.csv")
+    prediction = adapter.predict(torch.stack([decode(path) for path in rows.path]))
+    probabilities = load_file("shot/finished/outputs.safetensors")["probabilities"]
+    torch.testing.assert_close(prediction.confidence, probabilities.amax(dim=1))
+    assert [adapter.model.class_names[label] for label in prediction.labels] == [*rows.prediction]
