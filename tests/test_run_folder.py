@@ -110,7 +110,9 @@ def test_changed_images_or_weights_are_not_taken_for_a_finished_run(model, targe
     run("test", images, "run", **{"model.source": "source"})
     model.head.bias.data += 1
     model.save("source")
-    Path("images/ant/000.png").unlink()
+    pixels = bytearray((file := Path("images/ant/000.png")).read_bytes())
+    pixels[-20] ^= 1
+    file.write_bytes(pixels)
     with pytest.raises(InputError, match="the images changed, the source model changed"):
         run("test", images, "run", **{"model.source": "source"})
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -11,14 +10,13 @@ import pandas as pd
 from lightning import Trainer
 
 from sfda import __version__
-from sfda._utils.errors import abbreviate
 from sfda._utils.files import write_text
 from sfda.callbacks.base import StepCallback
 from sfda.callbacks.curves import Curves
 from sfda.data import ImageLoader
-from sfda.data.image_set import match_classes
 from sfda.reporting.breakdown import Breakdown
 from sfda.reporting.domain_scores import domain_scores
+from sfda.reporting.label_notes import label_facts
 from sfda.reporting.record import Record
 from sfda.reporting.report import FeatureSample, write_report
 from sfda.reporting.run_folder import RunFolder
@@ -26,8 +24,6 @@ from sfda.types import Step
 
 if TYPE_CHECKING:
     from sfda.modules import StepModule
-
-log = logging.getLogger(__name__)
 
 
 class RunWriter(StepCallback):
@@ -67,18 +63,13 @@ class RunWriter(StepCallback):
         self.fitting = trainer.state.fn == "fit"
         self.offline = self.fitting and module.adapter.method.offline
         images, class_names = self.loader.images, module.model.class_names
-        self.record = Record(len(images), class_names, self.save_outputs)
+        predictor = None if module.trains_source else module.adapter.predictor
+        self.record = Record(len(images), class_names, self.save_outputs, predictor)
         self.held: dict[str, dict[str, float]] = {}
         self.features = FeatureSample(module, self.loader, self.fitting and not self.offline)
         # An online run's step has the source's features already, if it scores the source model.
         if self.report and self.offline and not module.trains_source and self._resumed is None:
             self.features.add_unadapted(module, self.loader)
-        if images.class_names and not match_classes(images.class_names, class_names):
-            log.warning(
-                "All images count as unknown: the data's classes are %s, and the model's %s.",
-                abbreviate(images.class_names),
-                abbreviate(class_names),
-            )
         if self.holdout and (baseline := module.adapter.baseline) and self._resumed is None:
             steps = module.frozen_pass(self.holdout)
             answers = (Step(s.outputs, baseline.predictor(s.outputs), s.labels) for s in steps)
@@ -108,7 +99,10 @@ class RunWriter(StepCallback):
         self.record.set_aside(self.loader.unreadable)
         if self.fitting and self.save_model:
             module.save(self.folder.model)
-        self.record.write_predictions(self.folder.predictions, self.loader.images.paths)
+        images = self.loader.images
+        self.record.write_predictions(self.folder.predictions, images.paths, images.given)
+        if not module.trains_source:
+            self.record.write_embeddings(self.folder.embeddings)
         if self.save_outputs:
             self.record.write_outputs(self.folder.outputs)
         write_text(self.folder.curves, pd.DataFrame(self.curves.rows).to_csv(index=False))
@@ -139,6 +133,7 @@ class RunWriter(StepCallback):
             "metrics": self.record.metrics(),
             **self.held,
             "per_class": self.record.per_class(),
+            **label_facts(self.record, self.loader.images),
             **domain_scores(self.record, self.loader.images),
             "share_unknown": (self.record["labels"] == module.model.num_classes)
             .float()

@@ -12,7 +12,8 @@ from sfda import presets
 from sfda._utils.errors import InputError
 
 PARTS = {"pseudo_labeler", "loss", "predictor"}
-ORDERS = ("data.split.order", "data.class_order", "model.class_names")  # Or a list's name.
+# Settings that take a list of names, or the name of such a list.
+ORDERS = ("data.split.order", "data.class_order", "model.class_names", "model.classes")
 NAME_LISTS = ("data.classes", "data.domains", *ORDERS)
 
 

@@ -168,8 +168,7 @@ class Run(LightningCLI):
 
     def _inputs(self) -> dict[str, str]:
         """Fingerprints of what the settings only name."""
-        sets = [images.fingerprint() for images in self.datamodule.image_sets if images]
-        inputs = {"command": self.command, "images": " ".join(sets)}
+        inputs = {"command": self.command, "images": self.datamodule.fingerprint()}
         if isinstance(self.model, AdaptationModule):
             source = Path(self.config.model.source).resolve()
             if source.is_relative_to(self.folder.model.resolve()):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sfda._utils.errors import InputError, abbreviate
 from sfda._utils.files import atomic_write, read_json
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks some optional keys of the architecture and the preprocessing.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 

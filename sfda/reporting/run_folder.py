@@ -22,7 +22,7 @@ RESULTS_FORMAT = 2
 INPUTS_FORMAT = 2
 
 CONFIG, INPUTS, RESULTS = "config.yaml", "inputs.json", "results.json"
-CHECKPOINT, DRAFT, LOCK = "checkpoint.ckpt", ".draft", ".lock"
+CHECKPOINT, DRAFT, LOCK = "checkpoint.ckpt", ".draft", ".run.lock"
 WEIGHTS = "model/model.safetensors"
 MODEL_FILES = ("model/config.json", WEIGHTS, "state.pt")
 OUTPUT_FILES = ("predictions.csv", "metrics.csv", "report.html", "outputs.safetensors",
