@@ -7,7 +7,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import from_levels_and_colors
 from matplotlib.figure import Figure
 
-from sfda.experiments.results import BASELINE, method_name, with_baseline
+from sfda.experiments.naming import method_name
+from sfda.experiments.results import ARGMAX, BASELINE, with_baseline
 from sfda.experiments.sweep_file import short_keys
 
 AXES = ("quantity", "quality")
@@ -27,6 +28,7 @@ def heat_maps(runs: pd.DataFrame) -> Figure | None:
     """
     runs = with_baseline(runs)
     baselines = runs[runs.method == BASELINE].groupby("task").score.mean()
+    argmax = runs[(runs.method == ARGMAX) & ~runs.closed].groupby("task").score.mean()
     points = []
     for run in runs.itertuples():
         grid = short_keys(run.grid)
@@ -48,6 +50,7 @@ def heat_maps(runs: pd.DataFrame) -> Figure | None:
         baseline = baselines.get(task, np.nan)
         draw_heat_map(axis, own.pivot_table("score", *AXES), baseline)
         against = "no source score" if np.isnan(baseline) else f"source {baseline:.1f}"
+        against += f" (argmax {argmax[task]:.1f})" if task in argmax else ""
         axis.set_title(f"{method}\n{task}, {against}", size=9, parse_math=False)
     scale = ScalarMappable(LEVELS, COLOURS)
     figure.colorbar(scale, ax=axes, shrink=0.7, label="Points above the source model")

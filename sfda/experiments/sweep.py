@@ -1,4 +1,4 @@
-"""Run a grid of methods, tasks and seeds. Other flags go to every cell, as to `sfda fit`."""
+"""Run a grid of methods, tasks and seeds. Other flags go to every run, as to `sfda fit`."""
 
 import re
 import sys
@@ -6,37 +6,38 @@ import time
 from argparse import ArgumentParser, Namespace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sfda import presets
-from sfda._utils.errors import InputError
+from sfda._utils.errors import InputError, abbreviate
 from sfda._utils.process import lasting_imports
 from sfda.experiments.sweep_file import (
     ERROR_FILE,
-    Cell,
+    SweepRun,
     check_not_reserved,
     found_in,
-    read_cells,
+    read_sweep,
     shard,
 )
 from sfda.reporting.run_folder import RunFolder, binding_settings, headline
+
+if TYPE_CHECKING:
+    from sfda.experiments.sweep_runner import Runner
 
 
 def main(command: str, args: list[str]) -> None:
     options, flags = _parse(args)
     path = find_sweep(options.sweep)
-    everything = read_cells(path, options.data_root.resolve())
-    if not (chosen := [cell for cell in everything if found_in(cell.name, options.only)]):
-        raise InputError(f"No cell matches --only. The names look like {everything[0].name}.")
-    cells = shard(chosen, *_read_shard(options.shard))
+    everything = read_sweep(path, options.data_root.resolve())
+    if not (chosen := [run for run in everything if found_in(run.name, options.only)]):
+        raise InputError(f"No run matches --only. The names look like {everything[0].name}.")
+    runs = shard(chosen, *_read_shard(options.shard))
     if options.list:
-        for cell in cells:
-            done = (options.out / path.stem / cell.name / "results.json").exists()
-            print("done" if done else "todo", cell.name)
-        print(f"{len(cells)} of the sweep's {len(everything)} cells.", file=sys.stderr)
+        for run in runs:
+            print(_status(run, RunFolder(options.out / path.stem / run.name)), run.name)
+        print(f"{len(runs)} of the sweep's {len(everything)} runs.", file=sys.stderr)
         return
-    places = {cell.name: place for place, cell in enumerate(everything)}
-    if failed := _run(path.stem, cells, places, options, flags):
+    if failed := _run(path.stem, runs, everything, options, flags):
         sys.exit("\n".join([f"Failed, with the cause in each folder's {ERROR_FILE}:", *failed]))
 
 
@@ -49,29 +50,66 @@ def find_sweep(name: str) -> Path:
 
 
 def _run(
-    name: str, cells: list[Cell], places: dict[str, int], options: Namespace, flags: list[str]
+    name: str,
+    runs: list[SweepRun],
+    everything: list[SweepRun],
+    options: Namespace,
+    flags: list[str],
 ) -> list[str]:
-    """Show a line for each cell, and give the folders of those that failed."""
+    """Show a line for each run, and give the folders of those that failed."""
     with lasting_imports():  # Listing does without torch.
         from sfda.experiments.sweep_runner import Runner
         from sfda.experiments.sweep_wandb import log_summary
 
     source_flags = [*filter(_changes_no_result, flags), *(f"--{s}" for s in options.source)]
     runner = Runner(name, options.out.resolve(), flags, source_flags, options.cache_mb)
-    todo = [cell for cell in cells if "--overwrite" in flags or not runner.is_finished(cell)]
-    print(f"{len(cells)} cells, {len(cells) - len(todo)} of them finished.", flush=True)
-    failed, finished, start = [], None, time.monotonic()
-    for count, (cell, outcome) in enumerate(runner.run(todo, places), start=1):
-        if isinstance(outcome, Exception):
-            failed.append(str(options.out / name / cell.name))
-        else:
-            finished = RunFolder(runner.folder / cell.name)
-        left = timedelta(seconds=round((time.monotonic() - start) * (len(todo) / count - 1)))
-        print(f"[{count}/{len(todo)}, {left} left] {cell.name}: {_describe(outcome)}", flush=True)
+    places = {run.name: place for place, run in enumerate(everything)}
+    failed, finished = [], []
+
+    def execute(runs: list[SweepRun]) -> None:
+        todo = [run for run in runs if "--overwrite" in flags or not runner.is_finished(run)]
+        print(f"{len(runs)} runs, {len(runs) - len(todo)} of them finished.", flush=True)
+        start = time.monotonic()
+        for count, (run, outcome) in enumerate(runner.run(todo, places), start=1):
+            (failed if isinstance(outcome, Exception) else finished).append(run.name)
+            left = timedelta(seconds=round((time.monotonic() - start) * (len(todo) / count - 1)))
+            print(
+                f"[{count}/{len(todo)}, {left} left] {run.name}: {_describe(outcome)}", flush=True
+            )
+
+    execute([run for run in runs if not run.awaits_choice])
+    if later := [run for run in runs if run.awaits_choice]:
+        execute(_chosen(later, everything, runner))
     if finished:
-        log_summary(runner.folder, finished)
+        log_summary(runner.folder, RunFolder(runner.folder / finished[-1]))
     print(f"For the tables: sfda report {options.out / name}")
-    return failed
+    return [str(options.out / name / run) for run in failed]
+
+
+def _chosen(runs: list[SweepRun], everything: list[SweepRun], runner: "Runner") -> list[SweepRun]:
+    """Keep each variant's best grid point, once its runs on the tuning tasks are finished."""
+    from sfda.experiments.results import read_runs
+    from sfda.experiments.selection import best_settings, is_tuning
+
+    tuning = (run for run in everything if run.point and not run.awaits_choice)
+    if waiting := sorted({run.variant for run in tuning if not runner.is_finished(run)}):
+        print(
+            f"No settings are chosen yet for {abbreviate(waiting)}. Run the sweep again once "
+            "their runs on the tuning tasks are finished."
+        )
+    if not (ready := [run for run in runs if run.variant not in waiting]):
+        return []
+    finished = read_runs(runner.folder)
+    best = best_settings(finished[is_tuning(finished, ready[0].choose_on)])
+    for row in best.drop(waiting, errors="ignore").itertuples():
+        print(f"Chosen on the tuning tasks: {row.method}, the best of {row.tried}.")
+    return [run for run in ready if best.grid.get(run.variant, run.point) == run.point]
+
+
+def _status(run: SweepRun, folder: RunFolder) -> str:
+    if folder.results.exists() and not (folder.path / ERROR_FILE).exists():
+        return "done"
+    return "if-chosen" if run.awaits_choice else "todo"
 
 
 def _describe(outcome: dict[str, Any] | Exception) -> str:
@@ -89,8 +127,8 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     add("--data_root", type=Path, default=Path("data"), help="Where the tasks' paths start.")
     add("--out", type=Path, default=Path("runs"), help="Gets a folder for the sweep, and sources/.")
     add("--shard", default="0/1", metavar="I/N", help="Run part I of N, counted from 0.")
-    add("--only", action="append", default=[], metavar="REGEX", help="Keep the cells that match.")
-    add("--list", action="store_true", help="Show the cells, and run nothing.")
+    add("--only", action="append", default=[], metavar="REGEX", help="Keep the runs that match.")
+    add("--list", action="store_true", help="Show the runs, and run nothing.")
     add("--source", action="append", default=[], metavar="KEY=VALUE", help="For source training.")
     add("--cache_mb", type=int, default=2048, help="Memory for decoded images.")
     options, words = parser.parse_known_args(args)

@@ -1,4 +1,4 @@
-"""Reading a sweep's YAML file into its cells."""
+"""Reading a sweep's YAML file into its runs."""
 
 import hashlib
 import random
@@ -25,9 +25,9 @@ RESERVED = {
     "model.source": "a pair's model",
     "data.path": "a pair's source and target",
 }
-MOST_CELLS = 1_000_000
+MOST_RUNS = 1_000_000
 SWEEP_KEYS = ("format", "tasks", "variants", "grid", "seeds", "source_seed", "settings", "source",
-              "only")  # fmt: skip
+              "only", "choose_on")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class SweepTask:
 
 
 @dataclass(frozen=True)
-class Cell:
+class SweepRun:
     """One run of a sweep."""
 
     task: SweepTask
@@ -54,6 +54,12 @@ class Cell:
     seed: int
     source_seed: int
     flags: tuple[str, ...]
+    choose_on: str  # A regular expression for the sweep's tuning tasks. Empty if it has none.
+
+    @property
+    def awaits_choice(self) -> bool:
+        """Whether it is needed only if its grid point does best on the tuning tasks."""
+        return bool(self.point) and not found_in(self.task.name, [self.choose_on])
 
     @property
     def name(self) -> str:
@@ -79,35 +85,42 @@ def short_keys(settings: dict[str, Any]) -> dict[str, Any]:
     return {ending(key): value for key, value in settings.items()}
 
 
-def read_cells(path: Path, data_root: Path) -> list[Cell]:
-    """The cells of a sweep file, task by task."""
+def read_sweep(path: Path, data_root: Path) -> list[SweepRun]:
+    """The runs of a sweep file, task by task."""
     sweep = _mapping(_read(path), str(path), SWEEP_KEYS)
     check_format({"format": _number(sweep.get("format", FORMAT), "format")}, path, FORMAT)
     seeds = [_number(seed, "seeds") for seed in _listed(sweep.get("seeds", 0))]
     fixed_seed = _number(sweep["source_seed"], "source_seed") if "source_seed" in sweep else None
     tasks = list(_tasks(sweep.get("tasks", []), path, data_root, sweep.get("source", {})))
     variants = _mapping(sweep.get("variants", {"default": {}}), "variants")
+    choose_on = _text(sweep.get("choose_on", ""))
+    if choose_on and len({found_in(task.name, [choose_on]) for task in tasks}) < 2:
+        names = abbreviate(task.name for task in tasks)
+        raise InputError(f"choose_on must match some of the tasks, and not all. They are {names}.")
     common = _flags(sweep.get("settings", {}))
-    cells: list[Cell] = []
+    runs: list[SweepRun] = []
     for variant, content in variants.items():
         settings = dict(_mapping(content, f"The variant {variant}"))
         grid = _mapping(sweep.get("grid", {}), "grid") | _mapping(settings.pop("grid", {}), "grid")
         axes = [[_text(value) for value in _listed(values)] for values in grid.values()]
-        if len(cells) + len(tasks) * len(seeds) * prod(map(len, axes)) > MOST_CELLS:
-            raise InputError(f"{path} has more than {MOST_CELLS:,} cells. Split it.")
+        if len(runs) + len(tasks) * len(seeds) * prod(map(len, axes)) > MOST_RUNS:
+            raise InputError(f"{path} has more than {MOST_RUNS:,} runs. Split it.")
         patterns = [*_listed(sweep.get("only", [])), *_listed(settings.pop("only", []))]
         own = []
         for task, values, seed in product(tasks, product(*axes), seeds):
             point = dict(zip(grid, values, strict=True))
             flags = (*task.target, *common, *_flags(settings), *_flags(point))
             source_seed = seed if fixed_seed is None else fixed_seed
-            own.append(Cell(task, variant, point, seed, source_seed, flags))
-        cells += [cell for cell in own if found_in(cell.name, patterns)]
-    if not cells:
-        raise InputError(f"{path} has no cells: it needs a task, a variant and a seed.")
-    if twice := [name for name, n in Counter(c.name.casefold() for c in cells).items() if n > 1]:
-        raise InputError(f"{path} names some cells twice: {abbreviate(twice, 3)}.")
-    return sorted(cells, key=lambda cell: tasks.index(cell.task))
+            own.append(SweepRun(task, variant, point, seed, source_seed, flags, choose_on))
+        runs += [run for run in own if found_in(run.name, patterns)]
+    if not runs:
+        raise InputError(f"{path} has no runs: it needs a task, a variant and a seed.")
+    if twice := [name for name, n in Counter(c.name.casefold() for c in runs).items() if n > 1]:
+        raise InputError(f"{path} names some runs twice: {abbreviate(twice, 3)}.")
+    return sorted(runs, key=lambda run: tasks.index(run.task))
+
+
+read_cells = read_sweep
 
 
 def found_in(name: str, patterns: Sequence[str]) -> bool:
@@ -118,16 +131,16 @@ def found_in(name: str, patterns: Sequence[str]) -> bool:
         raise InputError(f"{error.pattern!r} is not a regular expression: {error}.") from error
 
 
-def shard(cells: Sequence[Cell], index: int, count: int) -> list[Cell]:
-    """Deal the cells in rounds, each in a new order.
+def shard(runs: Sequence[SweepRun], index: int, count: int) -> list[SweepRun]:
+    """Deal the runs in rounds, each in a new order.
 
     A fixed stride would fall in step with the grid, and give one shard all of the slowest method.
     """
     places = (
         start + random.Random(start).sample(range(count), count)[index]
-        for start in range(0, len(cells), count)
+        for start in range(0, len(runs), count)
     )
-    return [cells[place] for place in places if place < len(cells)]
+    return [runs[place] for place in places if place < len(runs)]
 
 
 def _tasks(
@@ -166,7 +179,7 @@ def _tasks(
 def check_not_reserved(keys: Iterable[str]) -> None:
     for key in keys:
         if key in RESERVED:
-            raise InputError(f"The sweep sets {key} for each cell. Use {RESERVED[key]}.")
+            raise InputError(f"The sweep sets {key} for each run. Use {RESERVED[key]}.")
 
 
 def _flags(settings: Any) -> list[str]:

@@ -1,12 +1,11 @@
-"""Running a sweep's cells in this process, and training the source models that they need."""
+"""Running a sweep's runs in this process, and training the source models that they need."""
 
 import gc
 import hashlib
 import json
-import os
+import re
 import traceback
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from filelock import FileLock, Timeout
 
 from sfda import presets
 from sfda._utils.errors import InputError
-from sfda._utils.files import write_text
+from sfda._utils.files import write_json, write_text
 from sfda.cli.run import Run
 from sfda.data import ImageCache
-from sfda.experiments.results import method_settings
-from sfda.experiments.sweep_file import ERROR_FILE, Cell, SweepTask
+from sfda.experiments.naming import method_settings
+from sfda.experiments.sweep_file import ERROR_FILE, SweepRun, SweepTask
 from sfda.reporting.run_folder import RunFolder, binding_settings
 
 QUIET = ("--trainer.enable_progress_bar=false", "--report=false")
 LEAN = (*QUIET, "--save_model=false")
-INPUT_FLAGS = ("--data.path", "--data.holdout_path", "--model.source")
+NUMBER_FLAG = re.compile(r"[^=]*=[\d.e+-]+")  # It names no file or class.
 
 
 class Sources:
@@ -67,11 +66,11 @@ class Sources:
 
     def _resolve(self, task: SweepTask) -> tuple[Path, list[str]]:
         flags = [*QUIET, *task.training, *self.flags]
-        run = Run("fit", flags)
-        images = run.datamodule.image_sets[0]
+        fit = Run("fit", flags)
+        images = fit.datamodule.image_sets[0]
         settings = {
             name: value
-            for name, value in binding_settings(run.settings).items()
+            for name, value in binding_settings(fit.settings).items()
             if not name.startswith(("data.split", "data.classes"))
         }
         name = f"{Path(settings['data.path']).stem}-{len(images.class_names)}"
@@ -81,12 +80,12 @@ class Sources:
 
 
 class Runner:
-    """Runs cells one after another. They share the imports and the decoded images.
+    """Executes runs one after another. They share the imports and the decoded images.
 
     Args:
         name: The sweep's name, which is its folder below ``out``.
         out: Where sweeps and their ``sources`` go.
-        flags: For every cell.
+        flags: For every run of the sweep.
         source_flags: For every source model.
         cache_mb: Memory for decoded images.
     """
@@ -97,96 +96,101 @@ class Runner:
         self.name, self.folder, self.flags = name, out / name, flags
         self.images = ImageCache(cache_mb)
         self.sources = Sources(out / "sources", source_flags, self.images)
-        self._last_change = cache(_last_change)
+        self._confirmed: set[object] = set()
 
-    def is_finished(self, cell: Cell) -> bool:
-        """A quick look. If flags, configs or inputs seem changed, the run itself will judge."""
-        folder = self.folder / cell.name
-        try:
-            results = RunFolder(folder).read_results() or {}
-            same = results.get("cell", {}).get("digest") == self._digest(cell)
-        except InputError:
+    def is_finished(self, run: SweepRun) -> bool:
+        """Whether the run's folder holds the result of today's settings, code and images.
+
+        Building a run takes a second, and a sweep may have thousands. So of the runs with unchanged
+        flags that read the same inputs, only the first is built to check its fingerprints.
+        """
+        folder = RunFolder(self.folder / run.name)
+        if (folder.path / ERROR_FILE).exists() or not folder.predictions.exists():
             return False
-        return same and not (folder / ERROR_FILE).exists()
+        try:
+            entry = (folder.read_results() or {}).get("cell", {})
+            if entry.get("digest") != self._digest(run):
+                return False
+            names = tuple(flag for flag in run.flags if not NUMBER_FLAG.fullmatch(flag))
+            inputs = run.task, names, folder.inputs.read_bytes()
+            if inputs not in self._confirmed:
+                self._run(run, entry["place"], wait=False)
+                self._confirmed.add(inputs)
+        except Exception:
+            return False  # It is run like any other, which reports the cause.
+        return True
 
     def run(
-        self, cells: Sequence[Cell], places: dict[str, int]
-    ) -> Iterator[tuple[Cell, dict[str, Any] | Exception]]:
-        """Yield each cell with its results or its failure. Wait only with nothing else to do."""
+        self, runs: Sequence[SweepRun], places: dict[str, int]
+    ) -> Iterator[tuple[SweepRun, dict[str, Any] | Exception]]:
+        """Yield each run with its results or its failure. Wait only with nothing else to do."""
         wait = False
-        while cells:
+        while runs:
             held_up = []
-            for cell in cells:
-                error_file = self.folder / cell.name / ERROR_FILE
+            for run in runs:
+                error_file = self.folder / run.name / ERROR_FILE
                 outcome: dict[str, Any] | Exception
                 try:
-                    outcome = self._run(cell, places[cell.name], wait)
+                    outcome = self._run(run, places[run.name], wait)
                     error_file.unlink(missing_ok=True)
                 except Timeout:
-                    held_up.append(cell)
+                    held_up.append(run)
                     continue
                 except Exception as error:
                     write_text(error_file, traceback.format_exc())
                     traceback.clear_frames(error.__traceback__)  # They hold the network.
                     outcome = error
                 wait = False
-                yield cell, outcome
-            cells, wait = held_up, len(held_up) == len(cells)
+                yield run, outcome
+            runs, wait = held_up, len(held_up) == len(runs)
 
-    def _run(self, cell: Cell, place: int, wait: bool) -> dict[str, Any]:
-        folder = RunFolder(self.folder / cell.name)
-        flags = [*LEAN, *cell.flags, *self.flags]
-        if cell.task.training:
-            flags.append(
-                f"--model.source={self.sources.provide(cell.task, cell.source_seed, wait)}"
-            )
-        flags += [f"--seed_everything={cell.seed}", f"--run_dir={folder.path}"]
+    def _run(self, run: SweepRun, place: int, wait: bool) -> dict[str, Any]:
+        folder = RunFolder(self.folder / run.name)
+        flags = [*LEAN, *run.flags, *self.flags]
+        if run.task.training:
+            flags.append(f"--model.source={self.sources.provide(run.task, run.source_seed, wait)}")
+        flags += [f"--seed_everything={run.seed}", f"--run_dir={folder.path}"]
         with _lock(folder, wait):
-            results = _execute(flags, self.images, self.name, cell.name)
+            results = _execute(flags, self.images, self.name, run.name)
             settings = binding_settings(folder.config.read_text("utf-8"))
-            results["cell"] = {
+            entry = {
                 "sweep": self.name,
                 "place": place,
-                "pair": cell.task.pair,
-                "shift": cell.task.shift,
-                "variant": cell.variant,
-                "grid": cell.point,
-                "seed": cell.seed,
+                "pair": run.task.pair,
+                "shift": run.task.shift,
+                "variant": run.variant,
+                "grid": run.point,
+                "seed": run.seed,
+                "choose_on": run.choose_on,
                 "settings": _digest(method_settings(settings)),
-                "digest": self._digest(cell),
+                "digest": self._digest(run),
             }
-            folder.finish(results)
+            if results.get("cell") != entry:
+                write_json(folder.results, results | {"cell": entry})
         return results
 
-    def _digest(self, cell: Cell) -> str:
-        flags = [*cell.task.training, *self.sources.flags, *cell.flags, *self.flags]
+    def _digest(self, run: SweepRun) -> str:
+        flags = [*run.task.training, *self.sources.flags, *run.flags, *self.flags]
         pairs = [flag.partition("=")[::2] for flag in flags if flag != "--overwrite"]
         named = [presets.DEFAULT, *(value for key, value in pairs if key == "--config")]
         configs = [presets.find_config(name).read_bytes() for name in named]
-        inputs = [self._last_change(value) for key, value in pairs if key in INPUT_FLAGS]
-        return _digest(pairs, configs, inputs, cell.source_seed)
+        return _digest(pairs, configs, run.source_seed, run.choose_on)
 
 
 def _execute(flags: list[str], images: ImageCache, group: str, name: str) -> dict[str, Any]:
     gc.collect()  # The previous run's Trainer and network hold each other, and the GPU's memory.
-    run = Run("fit", flags, images)
-    if run.trainer.world_size > 1:
-        raise InputError("A sweep's cell runs on one device. Use --shard to fill several.")
-    if wandb := run.config_init.wandb:
+    fit = Run("fit", flags, images)
+    if fit.trainer.world_size > 1:
+        raise InputError("A sweep's run runs on one device. Use --shard to fill several.")
+    if wandb := fit.config_init.wandb:
         wandb.group, wandb.name = wandb.group or group, name
-    return run.execute() or {}
-
-
-def _last_change(path: str) -> int:
-    """When a file was last written, or an entry below a folder was added, removed or replaced."""
-    places = [path, *(os.path.join(top, name) for top, names, _ in os.walk(path) for name in names)]
-    return max((os.stat(place).st_mtime_ns for place in places if os.path.exists(place)), default=0)
+    return fit.execute() or {}
 
 
 def _lock(folder: RunFolder, wait: bool) -> FileLock:
     """The system lets go of it when its process dies, so a crash leaves nothing to clear up."""
     folder.path.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder.path / ".lock", blocking=wait)
+    return FileLock(folder.path / ".sweep.lock", blocking=wait)
 
 
 def _digest(*parts: object) -> str:

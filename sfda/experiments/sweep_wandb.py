@@ -8,6 +8,7 @@ from sfda.callbacks import WandbOptions
 from sfda.callbacks.wandb_dashboard import SWEEP_HEAT_MAPS, SWEEP_TABLE
 from sfda.experiments.heat_maps import heat_maps
 from sfda.experiments.results import read_runs, with_baseline
+from sfda.experiments.selection import select
 from sfda.experiments.tables import summarize
 from sfda.reporting.run_folder import RunFolder
 from sfda.reporting.wandb_runs import finish_run, start_run, table
@@ -21,9 +22,11 @@ def log_summary(sweep: Path, last: RunFolder) -> None:
     import wandb
 
     try:
-        runs = read_runs(sweep)
+        runs, _ = select(read_runs(sweep))
     except InputError:
         return  # The images have no labels.
+    if runs.empty:
+        return  # Only the tuning tasks are finished.
     scores = summarize(with_baseline(runs))
     rows = scores.astype(object).where(scores.notna(), None).to_numpy().tolist()
     media = {SWEEP_TABLE: table(list(scores.columns), rows)}
