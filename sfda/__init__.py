@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sfda._utils.errors import InputError as InputError
+    from sfda._utils.process import keep_freed_memory as keep_freed_memory
     from sfda.adapter import Adapter as Adapter
+    from sfda.component import View as View
+    from sfda.engine.wiring import set_up as set_up
     from sfda.models import SourceModel as SourceModel
     from sfda.modules import AdaptationModule as AdaptationModule
     from sfda.modules import SourceTrainingModule as SourceTrainingModule
@@ -25,6 +28,9 @@ _HOMES = {
     "PseudoLabels": "types",
     "SourceModel": "models",
     "SourceTrainingModule": "modules",
+    "View": "component",
+    "keep_freed_memory": "_utils.process",
+    "set_up": "engine.wiring",
 }
 __all__ = list(_HOMES)
 

@@ -1,9 +1,12 @@
-"""Adaptation without a Trainer, for live streams."""
+"""The adaptation step, and the ``Adapter`` that runs it with or without a Trainer."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,26 +14,41 @@ from torch import Tensor, nn
 from sfda import presets
 from sfda._utils.counting import Counting
 from sfda._utils.errors import InputError
-from sfda._utils.files import atomic_write, check_format
+from sfda._utils.files import atomic_write, check_archive, check_format
+from sfda._utils.lock import Lock
+from sfda._utils.randomness import SampleRng, seeded
 from sfda._utils.ranks import Ranks
+from sfda.component import Component, Memory, components_in
 from sfda.engine import storage
-from sfda.engine.core import Stepper
+from sfda.engine.baseline import baseline_for
+from sfda.engine.guards import finite_rows, tidy_labels, tidy_prediction
+from sfda.engine.objective import Objective
+from sfda.engine.optimization import Optimization
+from sfda.engine.plan import Plan
+from sfda.engine.runner import Runner, running
+from sfda.engine.wiring import Wiring
 from sfda.method import Method
 from sfda.models import SourceModel
 from sfda.models.folder import load_strictly
 from sfda.models.preprocessing import check_images
+from sfda.models.tapered import normalization_for
 from sfda.models.weights import read_checkpoint
-from sfda.predictors import Predictor
-from sfda.types import Batch, Prediction
+from sfda.predictors import EntropyPredictor, Predictor
+from sfda.pseudo_labelers import ThresholdLabeler
+from sfda.types import Batch, Outputs, Prediction, PseudoLabels, Step, Update
+
+Optimize = Callable[[Tensor], bool]
+"""Makes an update from a loss, and tells whether it was finite and therefore made."""
 
 STATE_FORMAT = 1
 
 
-class Adapter(Stepper, Counting):
-    """Answers for each batch of images, then learns from it. ``model`` is adapted in place.
+class Adapter(Counting):
+    """Predicts each batch of images, then learns from it. Threads may share one.
 
     Args:
         model: The source model.
+        in_place: Adapt ``model`` itself, instead of a copy.
         seed: Decides the augmentations, and how the components' own layers start.
         num_samples: The number of images, if a driver can read them more than once.
         score_source: Also find what the unadapted model says, for a driver to score.
@@ -51,6 +69,7 @@ class Adapter(Stepper, Counting):
         self,
         model: SourceModel,
         *,
+        in_place: bool = True,
         seed: int = 0,
         num_samples: int | None = None,
         score_source: bool = False,
@@ -60,10 +79,108 @@ class Adapter(Stepper, Counting):
         if not isinstance(model, SourceModel):
             kind = type(model).__name__
             raise InputError(f"Expected a SourceModel, got {kind}: use SourceModel.wrap or .load.")
-        method = Method(**options)
-        super().__init__(model, method, seed, num_samples, score_source, ranks or Ranks())
-        self.arrivals = 0
+        super().__init__()
+        self.method, self.seed, self.ranks = Method(**options), seed, ranks or Ranks()
+        self.arrivals, self._lock = 0, Lock()
         self._start: dict[str, Any] | None = None
+        with torch.inference_mode(False), seeded(seed):
+            self.model = model if in_place else deepcopy(model)
+            self._assemble(self.method, num_samples, score_source)
+
+    def step(self, images: Any) -> Prediction:
+        """Predict (batch, 3, H, W) images, uint8 or float in [0, 1], and then adapt to them."""
+        with self._lock, torch.inference_mode(False):
+            batch = self.as_batch(images)
+            self.mark_start()
+            step = self.adapt(batch, self.optimization.optimize)
+            self.arrivals += len(batch.ids)
+        return step.prediction
+
+    def adapt(self, batch: Batch, optimize: Optimize, epoch: int = 0, progress: float = 0) -> Step:
+        """The step of every method: predict the batch, then learn from it."""
+        with self._running(batch, epoch, progress, self.method.crop == "random") as runner:
+            self._reveal(batch.labels)
+            outputs = runner.forward()  # The student, and the views that components declared.
+            seen = outputs.detach()
+            if not finite_rows(seen).all():
+                answers = self._predict(seen), batch.labels, self._source(seen)
+                return Step(seen, *answers, update="non-finite")
+
+            runner.store_statistics()
+            self._call("observe", seen)
+            prediction, source = self._predict(seen), self._source(seen)
+            pseudo = self._label(seen)
+            self._call("observe_labels", seen, pseudo)
+
+            losses: dict[str, Tensor] = {}
+            update: Update = "none"
+            if self.losses.has_signal(pseudo, seen.num_classes):
+                losses, update = self._learn(runner, outputs, pseudo, optimize)
+            self.optimization.step_scheduler(losses)
+            self._call("after_step", self.model)
+            logged = {k: v for part in self.components for k, v in part.take_logged().items()}
+        return Step(seen, prediction, batch.labels, source, pseudo, losses, update, logged)
+
+    def _label(self, outputs: Outputs) -> PseudoLabels:
+        pseudo = tidy_labels(self.pseudo_labeler(outputs), outputs, self.pseudo_labeler)
+        for weighting in self.weightings.values():
+            pseudo = replace(pseudo, weights=pseudo.weights * weighting(outputs, pseudo))
+        return pseudo
+
+    @torch.enable_grad()
+    def _learn(
+        self, runner: Runner, outputs: Outputs, pseudo: PseudoLabels, optimize: Optimize
+    ) -> tuple[dict[str, Tensor], Update]:
+        terms = self.losses(runner.complete(outputs, pseudo), pseudo)
+        self.optimization.schedule(outputs.progress)
+        if not optimize(torch.stack(list(terms.values())).sum()):
+            return {}, "non-finite"
+        runner.store_statistics()
+        return {name: term.detach() for name, term in terms.items()}, "made"
+
+    def predict(self, images: Any) -> Prediction:
+        """Predict without adapting. An image gets the same answer alone as in any batch."""
+        return self.infer(self.as_batch(images)).prediction
+
+    def infer(self, batch: Batch) -> Step:
+        """Predict the batch from the stored statistics, and change nothing."""
+        with self._running(batch) as runner:
+            outputs = runner.frozen(self.plan.predictor_views)
+            return Step(outputs, self._predict(outputs), batch.labels)
+
+    def surveyors(self, epoch: int) -> list[Component]:
+        """The components that want a full-dataset pass ahead of this epoch."""
+        due = ("once", "every_epoch") if epoch == 0 else ("every_epoch",)
+        return [component for component in self.components if component.surveys in due]
+
+    def look_over(self, batches: Iterable[Batch]) -> list[Tensor]:
+        """Make the full-dataset pass, over batches in the order of the ids.
+
+        Returns:
+            The logits and the features of the student, and then of each of ``plan.survey_views``.
+        """
+        rows = []
+        for batch in batches:
+            with self._running(batch) as runner:
+                outputs = runner.frozen(self.plan.survey_views)
+            views = outputs, *(outputs.views[name] for name in self.plan.survey_views)
+            rows.append([part.clone() for view in views for part in (view.logits, view.features)])
+        return [torch.cat(part) for part in zip(*rows, strict=True)]
+
+    @torch.no_grad()
+    def survey(self, found: Iterable[Tensor], epoch: int, progress: float) -> None:
+        """Hand what ``look_over`` found to the components that asked for it."""
+        device = self.model.device
+        parts = [part.to(device).nan_to_num(0, 0, 0) for part in found]
+        rng = SampleRng(self.seed, epoch, torch.arange(len(parts[0])))
+        outputs, *views = (
+            Outputs(logits, features, features[:, :0], rng.ids.to(device), rng, progress)
+            for logits, features in zip(parts[::2], parts[1::2], strict=True)
+        )
+        outputs = outputs.with_views(**dict(zip(self.plan.survey_views, views, strict=True)))
+        with self._lock, torch.autocast(device.type, enabled=False):
+            for component in self.surveyors(epoch):
+                component.survey(outputs)
 
     @classmethod
     def from_preset(cls, preset: str | Path, model: SourceModel, **overrides: Any) -> Self:
@@ -95,39 +212,34 @@ class Adapter(Stepper, Counting):
             storage.load_state(folder, adapter.predictor, adapter.named_memories)
         return adapter
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write the model folder: the adapted network, and the predictor with its state."""
-        storage.save_with_predictor(Path(folder), self.model, self.predictor, self.named_memories)
+    def save(self, folder: str | PathLike[str], overwrite: bool = False) -> None:
+        """Write the model folder: the adapted network, and the predictor with its state.
 
-    def step(self, images: Tensor) -> Prediction:
-        """Predict (batch, 3, H, W) images, uint8 or float in [0, 1], and then adapt to them."""
-        with torch.inference_mode(False):
-            batch = self.as_batch(images)
-            self.mark_start()
-            step = self.adapt(batch, self.optimization.optimize)
-        self.arrivals += len(batch.ids)
-        return step.prediction
-
-    def predict(self, images: Tensor) -> Prediction:
-        """Predict without adapting. An image gets the same answer alone as in any batch."""
-        return self.infer(self.as_batch(images)).prediction
+        An unadapted model's folder, or the one that this model came from, needs ``overwrite``.
+        """
+        with self._lock:
+            storage.save_with_predictor(
+                Path(folder), self.model, self.predictor, self.named_memories, overwrite
+            )
 
     def mark_start(self) -> None:
         """Keep a copy of the state for ``reset``, unless there is one. ``step`` calls this."""
-        self._start = self._start or deepcopy(self._state())
+        with self._lock, torch.inference_mode(False):
+            self._start = self._start or deepcopy(self._state())
 
     def reset(self) -> None:
         """Forget the stream: weights, statistics, memories and the optimiser start again."""
         if self._start is not None:
-            self._load(deepcopy(self._start), "the first state")
+            self._load(self._start, "the first state")
 
     def save_state(self, path: str | PathLike[str]) -> None:
-        """Write all that is needed to carry on with the stream later."""
-        with atomic_write(Path(path)) as file:
+        """Write all that is needed to carry on with the stream later. It is as private as that."""
+        with self._lock, atomic_write(Path(path)) as file:
             torch.save(self._state(), file)
 
     def load_state(self, path: str | PathLike[str]) -> None:
         """Carry on from ``save_state``, in an adapter with the same method and network."""
+        check_archive(Path(path))
         state = read_checkpoint(Path(path))
         check_format(state, Path(path), STATE_FORMAT)
         self.mark_start()
@@ -139,10 +251,74 @@ class Adapter(Stepper, Counting):
         ids = self.arrivals + torch.arange(len(resized))
         return Batch(resized, ids, labels).to(self.model.device)
 
+    @property
+    def named_memories(self) -> dict[str, Memory]:
+        return cast(dict[str, Memory], dict(self.memories.items()))
+
+    def _assemble(self, method: Method, num_samples: int | None, score_source: bool) -> None:
+        """Set the method's components up around the model."""
+        model = self.model
+        self.normalization = normalization_for(method.norm, model)
+        self.memories = nn.ModuleDict()  # First, so that its hooks run before its readers'.
+        self.pseudo_labeler = method.pseudo_labeler or ThresholdLabeler()
+        self.weightings = nn.ModuleDict({k: w for k, w in method.weightings.items() if w})
+        self.losses = Objective({k: term for k, term in method.loss.items() if term})
+        self.predictor = method.predictor or EntropyPredictor()
+        if method.threshold is not None:
+            self.predictor.threshold = method.threshold
+
+        wiring = Wiring(model, method.memories, num_samples, method.offline and bool(num_samples))
+        wiring.set_up(self)
+        wiring.add_unasked()
+        self.memories.update(wiring.memories)
+        surveys = wiring.offline or any(part.surveys != "never" for part in components_in(self))
+        self.baseline = baseline_for(method, self.predictor, surveys) if score_source else None
+        if self.baseline:
+            self.memories.update(wiring.set_up(self.baseline))
+        self.components = components_in(self)
+        roles = self.pseudo_labeler, self.losses, self.predictor
+        self.plan = Plan(model, self.normalization, self.components, *roles)
+
+        self.to(model.device)
+        if method.compile:
+            for network in filter(lambda part: isinstance(part, SourceModel), self.modules()):
+                network.get_submodule("backbone").compile()
+        in_model = set(model.parameters())
+        extra = [weight for weight in self.parameters() if weight not in in_model]
+        self.optimization = Optimization(model, extra, method, self.ranks)
+
+    @contextmanager
+    def _running(
+        self, batch: Batch, epoch: int = 0, progress: float = 0, random_crop: bool = False
+    ) -> Iterator[Runner]:
+        rng = SampleRng(self.seed, epoch, batch.ids)
+        with self._lock, running(self.plan, batch, rng, self.ranks, random_crop, progress) as run:
+            yield run
+
+    def _call(self, hook: str, *arguments: object) -> None:
+        for component in self.components:
+            getattr(component, hook)(*arguments)
+
+    def _reveal(self, labels: Tensor | None) -> None:
+        for oracle in (component for component in self.components if component.oracle):
+            if labels is None:
+                raise InputError(f"{type(oracle).__name__} is an oracle: it needs labelled images.")
+            oracle.reveal(labels)
+
+    def _predict(self, outputs: Outputs) -> Prediction:
+        """Samples whose outputs are not finite are predicted unknown."""
+        cleaned = outputs.map(lambda values: values.nan_to_num(0, 0, 0))
+        prediction, names = self.predictor(cleaned), self.model.class_names
+        return tidy_prediction(prediction, cleaned, finite_rows(outputs), names, self.predictor)
+
+    def _source(self, outputs: Outputs) -> Prediction | None:
+        return self.baseline(outputs) if self.baseline else None
+
     def _state(self) -> dict[str, Any]:
-        optimizer = self.optimization.optimizer.state_dict()
-        return {"format": STATE_FORMAT, "state": self.state_dict(), "optimizer": optimizer}
+        return {"format": STATE_FORMAT, "state": self.state_dict()} | self.optimization.state_dict()
 
     def _load(self, state: dict[str, Any], origin: object) -> None:
-        load_strictly(self, state["state"], origin)
-        self.optimization.optimizer.load_state_dict(state["optimizer"])
+        with self._lock, torch.inference_mode(False):
+            state = deepcopy(state)  # An optimiser keeps the tensors that it is given.
+            load_strictly(self, state["state"], origin)
+            self.optimization.load_state_dict(state)

@@ -1,13 +1,17 @@
 """What every labeler, loss, predictor and memory has in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from sfda._utils.errors import check_choice
+from sfda.data.augmentation import Augmentation
 from sfda.models import SourceModel
-from sfda.types import Outputs, PseudoLabels
+from sfda.models.norm import Normalization, NormMode
+from sfda.types import Batch, Outputs, PseudoLabels
 
 M = TypeVar("M", bound="Memory")
 
@@ -36,6 +40,45 @@ class Task:
         return self.model.feature_dim
 
 
+@dataclass(frozen=True)
+class View:
+    """A further pass that a component asks for by name, and reads from ``outputs.views``.
+
+    Views with gradient, replays and those that only losses declare are made once the batch is
+    labelled and an update is due, so only losses can read them.
+
+    Args:
+        memory: The memory whose ``network`` runs; by default the student does. Any module will do
+            that maps images, uint8 or in [0, 1], to ``Activations``, whose logits may have width 0.
+        transform: Augments the images first.
+        norm: The norm mode. By default it is the method's for the student and the teacher, and
+            "frozen" for other networks. On those, another mode moves the stored statistics. A
+            ``Normalization`` that the component holds moves those of any network.
+        grad: Whether losses can train through it.
+        draw: Views that differ only in this number get independent random transforms.
+        selected_only: Leave the samples that are not selected out of a loss's view, even where
+            that changes its batch statistics. Their outputs are zeros.
+        replay: A memory whose ``replay()`` gives the images, in place of the batch's.
+
+    Example:
+        >>> from sfda.data import RandAugment
+        >>> class TwoViews(Component):
+        ...     views = {name: View(transform=RandAugment(), draw=n) for n, name in enumerate("ab")}
+    """
+
+    memory: "Memory | None" = None
+    transform: Augmentation | None = None
+    norm: NormMode | Normalization | None = None
+    grad: bool = False
+    draw: int = 0
+    selected_only: bool = False
+    replay: "Memory | None" = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.norm, str):
+            check_choice("A view's norm", self.norm, NormMode)
+
+
 class Component(nn.Module):
     """One idea of a method. Every hook is optional; they are listed in the order of a step.
 
@@ -50,22 +93,37 @@ class Component(nn.Module):
     """Whether it is given the source prototypes. Results then say so."""
 
     surveys: Literal["never", "once", "every_epoch"] = "never"
-    """When it wants a frozen pass over all images, ahead of an epoch."""
+    """When it wants the full-dataset pass: a frozen pass over all images, ahead of an epoch."""
 
-    row_wise: bool = False
-    """Whether a row's label, weight and gradient ignore the student's outputs for other rows,
-    and ``forward`` gives the same however often and early in a step it is called.
-    A subclass must say so again."""
+    views: Mapping[str, View] = {}
+    """The views that it reads, by name. ``setup`` may assign them."""
+
+    reads_images: bool = False
+    """Whether it reads ``outputs.images`` while adapting."""
+
+    is_set_up: bool = False
+
+    shortcuts: ClassVar[tuple[str, ...]] = ()
+    """The attributes that promise something about ``forward``, so that the step can save work.
+    A subclass that overrides ``forward`` does not inherit them."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        component = super().__new__(cls)
+        vars(component)["_call"] = args, kwargs  # For a checkpoint's hyperparameters.
+        return component
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.row_wise = vars(cls).get("row_wise", False)
+        for name in cls.shortcuts:
+            stated = [vars(kind) for kind in cls.__mro__ if {name, "forward"} & vars(kind).keys()]
+            if name not in stated[0]:
+                setattr(cls, name, next(own[name] for own in reversed(stated) if name in own))
 
     def setup(self, task: Task) -> None:
         """Make buffers and layers, and ask for memories."""
 
     def survey(self, outputs: Outputs) -> None:
-        """Read the frozen pass: one row per sample id, without embeddings."""
+        """Read the full-dataset pass: one row per sample id, without embeddings."""
 
     def reveal(self, labels: Tensor) -> None:
         """Read the batch's true labels. Only oracles are called."""
@@ -79,11 +137,28 @@ class Component(nn.Module):
     def after_step(self, student: SourceModel) -> None:
         """Follow the student, whether or not this batch moved it."""
 
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Report a scalar for this batch. It appears in ``Step.logged`` and a Trainer's loggers."""
+        vars(self).setdefault("_logged", {})[name] = torch.as_tensor(value).detach().float().clone()
+
+    def take_logged(self) -> dict[str, Tensor]:
+        return vars(self).pop("_logged", {})
+
     def memories(self) -> list["Memory"]:
         """The memories that this component reads, directly or through another."""
-        parts = (vars(part).values() for part in self.modules())
-        direct = [value for values in parts for value in values if isinstance(value, Memory)]
-        return [memory for first in direct for memory in (*first.memories(), first)]
+        held = [value for part in self.modules() for value in vars(part).values()]
+        held += [view.memory for part in components_in(self) for view in part.views.values()]
+        direct = [value for value in held if isinstance(value, Memory) and value is not self]
+        return list(dict.fromkeys(m for first in direct for m in (*first.memories(), first)))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            if self.is_set_up or type(self).setup is Component.setup:
+                raise
+            remedy = "It was not set up: an Adapter does that, or `sfda.set_up(component, model)`."
+            raise AttributeError(f"{error}. {remedy}") from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The Adapter owns each memory. As a child here too, it would be saved and moved twice.
@@ -97,4 +172,15 @@ class Memory(Component):
     """State that components share. The Adapter holds it and calls each of its hooks once."""
 
     acts_alone: bool = False
-    """Whether its hooks are its purpose, so that a method which names it has it unasked."""
+    """Build this memory even if no component requests it."""
+
+    follows_student: bool = False
+    """Whether its ``network`` shares the student's norm mode and statistics, as a teacher does."""
+
+    def replay(self) -> Batch:
+        """Give stored images and their ids, whole on every rank, for a view that replays them."""
+        raise NotImplementedError(f"{type(self).__name__} stores no images to replay.")
+
+
+def components_in(module: nn.Module) -> list[Component]:
+    return [part for part in module.modules() if isinstance(part, Component)]

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from sfda._utils.errors import InputError, check_choice, check_range, positive
 from sfda.component import Memory
@@ -30,7 +31,7 @@ class Method:
         pseudo_labeler: Labels each batch. Without one, every sample gets the student's class.
         loss: Named terms; a term set to null is left out. Without any, no weight is trained.
         weightings: Named factors on the pseudo-labels' weights, likewise.
-        predictor: Gives the answers. Without one, an entropy above 0.5 is unknown.
+        predictor: Makes the predictions. Without one, an entropy above 0.5 is unknown.
         memories: Shared state by name, where a component's default does not suit.
         threshold: Replaces the predictor's threshold on the unknown score; 1 never rejects.
         norm: The statistics that batch-norm layers use.
@@ -39,6 +40,8 @@ class Method:
         lr: The learning rate.
         backbone_lr_scale: The backbone's share of that rate.
         lr_decay: Multiply the rate by (1 + 10·progress)^−0.75.
+        lr_scheduler: Makes a torch scheduler from the optimiser, in place of ``lr_decay``. It steps
+            once a batch.
         clip_norm: The largest gradient norm.
         crop: Whether the student reads the centre, or a random crop and flip.
         offline: Let the method see all images first, and answer with the final model. More than
@@ -50,7 +53,7 @@ class Method:
     loss: dict[str, Loss | None] = field(default_factory=dict)
     weightings: dict[str, Weighting | None] = field(default_factory=dict)
     predictor: Predictor | None = None
-    memories: dict[str, Memory] = field(default_factory=dict)
+    memories: dict[str, Memory | None] = field(default_factory=dict)
     threshold: float | None = None
     norm: NormMode = "frozen"
     trainable: Part = "all"
@@ -58,6 +61,7 @@ class Method:
     lr: float = 1e-3
     backbone_lr_scale: float = 0.1
     lr_decay: bool = False
+    lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None
     clip_norm: float | None = None
     crop: Crop = "center"
     offline: bool = False
@@ -79,6 +83,7 @@ class Method:
             (Loss, self.loss.values()),
             (Weighting, self.weightings.values()),
             (Predictor, [self.predictor]),
+            (Memory, self.memories.values()),
         ]
         for base, parts in roles:
             for part in parts:

@@ -46,13 +46,13 @@ def method_options(name: str | Path) -> dict[str, Any]:
     from jsonargparse import ArgumentError, ArgumentParser
 
     from sfda.method import Method
+    from sfda.models.importing import MODEL_OPTIONS
 
     settings = read_config(find_config(name)).get("model", {})
     if "backbone" in settings:
         raise InputError(f"{name} trains a source model. Use SourceTrainingModule for that.")
     # A run's config.yaml also holds the options that only the LightningModule has.
-    of_module: tuple[str, ...] = ("source", "score_source", "at_new_domain")
-    of_module += ("network", "class_names", "image_size", "mean", "std")
+    of_module = "source", "score_source", "at_new_domain", *MODEL_OPTIONS
     settings = {key: value for key, value in settings.items() if key not in of_module}
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Method, "model")

@@ -3,7 +3,6 @@
 import inspect
 import pkgutil
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -98,7 +97,9 @@ def _adapter(make: Make, logit_scale: float = 5.0, selects: bool = True) -> Adap
         Memory: {"memories": {"tested": component}},
     }
     options |= next(role for base, role in roles.items() if isinstance(component, base))
-    adapter = Adapter(model, num_samples=SAMPLES, offline=True, lr=0.01, clip_norm=1.0, **options)
+    adapter = Adapter(
+        model, in_place=True, num_samples=SAMPLES, offline=True, lr=0.01, clip_norm=1.0, **options
+    )
     with torch.no_grad():  # Away from any copy, so that a pull towards one has a gradient.
         model.get_parameter("bottleneck.0.weight").mul_(1.1)
     if adapter.surveyors(0):
@@ -157,7 +158,7 @@ def _check_loss(make: Make) -> None:
     # The step may skip a batch without a selection, but beside another term it does not.
     outputs = steps[0].outputs.map(lambda values: values.clone().requires_grad_())
     nothing = PseudoLabels(torch.zeros(BATCH, dtype=torch.long), torch.zeros(BATCH))
-    loss: Tensor = adapter.losses["main"](replace(outputs, augmented=outputs), nothing)
+    loss: Tensor = adapter.losses["main"](outputs.with_views(augmented=outputs), nothing)
     if loss.requires_grad:
         loss.backward()
     values = [loss, outputs.logits.grad, outputs.features.grad]

@@ -1,9 +1,9 @@
 """The values that travel between components. K counts the source classes; label K is unknown."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
-from typing import Literal, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -60,9 +60,8 @@ class Outputs:
     ids: Tensor  # (batch,)
     rng: SampleRng
     progress: float = 0.0  # The share of the run that is done; 0 in a stream of unknown length.
-    teacher: "Outputs | None" = None  # Present if a component asks for the "teacher" memory.
-    source: "Outputs | None" = None  # Likewise for "source".
-    augmented: "Outputs | None" = None  # For losses that name a view; unread rows may be zeros.
+    views: Mapping[str, "Outputs"] = field(default_factory=dict)  # Those that were declared.
+    images: Tensor | None = None  # (batch, 3, H, W) in [0, 1], if a component `reads_images`
 
     @classmethod
     def of(cls, logits: Tensor, features: Tensor | None = None) -> Self:
@@ -84,13 +83,32 @@ class Outputs:
         """Normalised to [0, 1], shape (batch,)."""
         return normalized_entropy(self.logits)
 
+    @property
+    def teacher(self) -> "Outputs | None":
+        """The mean teacher's view, if a component asks for the "teacher" memory."""
+        return self.views.get("teacher")
+
+    @property
+    def source(self) -> "Outputs | None":
+        """The frozen source model's view, if a component asks for the "source" memory."""
+        return self.views.get("source")
+
+    @property
+    def augmented(self) -> "Outputs | None":
+        """The student's outputs for a loss's ``view``. Rows that no loss reads may be zeros."""
+        return self.views.get("augmented")
+
+    def with_views(self, **views: "Outputs") -> Self:
+        return replace(self, views={**self.views, **views})
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Apply ``function`` to every activation, the teacher's and the others' included."""
-        changes = {name: function(getattr(self, name)) for name in Activations._fields}
-        for item in fields(self):
-            if isinstance(other := getattr(self, item.name), Outputs):
-                changes[item.name] = other.map(function)  # type: ignore[assignment]
-        return replace(self, **changes)  # type: ignore[arg-type]
+        """Apply ``function`` to every activation, those of the views included."""
+        changes: Any = {name: function(getattr(self, name)) for name in Activations._fields}
+        views = {name: view.map(function) for name, view in self.views.items()}
+        return replace(self, views=views, **changes)
+
+    def detach(self) -> Self:
+        return self.map(Tensor.detach)
 
 
 @dataclass(frozen=True)
@@ -127,12 +145,57 @@ class PseudoLabels:
         return one_hot[:, :-1] + one_hot[:, -1:] / num_classes
 
 
-class Prediction(NamedTuple):
-    """The answer for each image."""
-
+class _Decision(NamedTuple):
     labels: Tensor  # (batch,) in 0..K
     confidence: Tensor  # (batch,): the probability of the likeliest known class
     unknown_score: Tensor  # (batch,) in [0, 1]: higher is more likely unknown
+
+
+class Prediction(_Decision):
+    """The prediction for each image. It unpacks as ``labels, confidence, unknown_score``.
+
+    Attributes:
+        probs: (batch, K) probabilities of the known classes. Where a predictor gives none, an
+            Adapter fills in the classifier's.
+        argmax: (batch,) the likeliest known class, also where the label is unknown.
+        class_names: The K known classes; an Adapter fills them in.
+
+    Example:
+        >>> scores = torch.zeros(2)
+        >>> Prediction(torch.tensor([1, 2]), scores, scores, class_names=["cat", "dog"]).names
+        ['dog', 'unknown']
+    """
+
+    probs: Tensor | None = None
+    argmax: Tensor | None = None
+    class_names: Sequence[str] | None = None
+
+    def __new__(
+        cls,
+        labels: Tensor,
+        confidence: Tensor,
+        unknown_score: Tensor,
+        *,
+        probs: Tensor | None = None,
+        argmax: Tensor | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> Self:
+        prediction = super().__new__(cls, labels, confidence, unknown_score)
+        vars(prediction).update(probs=probs, argmax=argmax, class_names=class_names)
+        return prediction
+
+    @property
+    def names(self) -> list[str]:
+        """Each image's class name, or "unknown"."""
+        if self.class_names is None:
+            raise AttributeError("Only a prediction that comes from an Adapter has names.")
+        names = [*self.class_names, UNKNOWN]
+        return [names[label] for label in self.labels.tolist()]
+
+    def to(self, device: torch.device | str, **options: Any) -> "Prediction":
+        fields: Any = self._asdict() | vars(self)
+        tensors = {k: v.to(device, **options) for k, v in fields.items() if isinstance(v, Tensor)}
+        return Prediction(**fields | tensors)
 
 
 Update = Literal["made", "none", "non-finite"]
@@ -149,3 +212,4 @@ class Step:
     pseudo: PseudoLabels | None = None
     losses: dict[str, Tensor] = field(default_factory=dict)
     update: Update = "none"
+    logged: dict[str, Tensor] = field(default_factory=dict)  # By `Component.log`.

@@ -84,7 +84,7 @@ def test_entropy_averages_over_the_known_samples(seed):
 @given(seeds)
 def test_roid_terms(seed):
     pseudo, other = some_labels(seed), clustered(seed + 5)
-    outputs = replace(clustered(seed).map(lambda values: 2 * values), augmented=other)
+    outputs = clustered(seed).map(lambda values: 2 * values).with_views(augmented=other)
     ratio = symmetric = 0
     for p, q, w in zip(outputs.probs.tolist(), other.probs.tolist(), pseudo.weights, strict=True):
         ratio -= w * sum(c * math.log(c / (1 - c) + 1e-5) for c in (min(c, 0.99) for c in p))
@@ -400,8 +400,8 @@ def test_gmm_comet_matches_features_to_the_teacher_and_the_source(model):
     plain = Outputs.of(torch.zeros(2, K), torch.zeros(2, 3))
     teacher, source = (replace(plain, features=torch.full((2, 3), gap)) for gap in (1.0, 3.0))
     nothing = PseudoLabels(torch.zeros(2, dtype=torch.long), torch.zeros(2))
-    terms = adapter.loss_terms(
-        replace(plain.map(torch.Tensor.requires_grad_), teacher=teacher, source=source), nothing
+    terms = adapter.losses(
+        plain.map(torch.Tensor.requires_grad_).with_views(teacher=teacher, source=source), nothing
     )
     assert {name: t.item() for name, t in terms.items()} == {
         "entropy": 0,

@@ -1,7 +1,6 @@
 """COMET's parts against the authors' figures and against sums done by hand."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -39,7 +38,7 @@ def test_contrastive_loss_and_gradient_match_the_released_code(case, abstainers)
         torch.tensor(case["labels"] + [0, 3, 1][:abstainers]),
         torch.tensor([1.0] * len(case["labels"]) + [0.0] * abstainers),
     )
-    value = loss(replace(Outputs.of(logits, features), augmented=augmented), pseudo)
+    value = loss(Outputs.of(logits, features).with_views(augmented=augmented), pseudo)
     value.backward()
     assert value.item() == pytest.approx(case["loss"], rel=1e-5)
     expected = torch.tensor(case["gradient_of_features"] + [[0.0] * 4] * abstainers)

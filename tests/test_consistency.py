@@ -99,7 +99,7 @@ def test_equations_1_to_8(seed, scale, temperature, distance):
     bank.observe(batch)
     pseudo = SamplingLabeler(temperature)(batch)
     weights = pseudo.weights * class_wise(batch, pseudo) * by_prototype(batch, pseudo)
-    loss = ConsistencyLoss()(replace(batch, augmented=strong), replace(pseudo, weights=weights))
+    loss = ConsistencyLoss()(batch.with_views(augmented=strong), replace(pseudo, weights=weights))
 
     entries = rows(first)
     for sample, row in zip(batch.ids, rows(batch), strict=True):

@@ -1,5 +1,4 @@
 import math
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -107,7 +106,7 @@ def test_contrastive_loss_on_a_worked_case():
     pseudo = PseudoLabels(torch.tensor([0, 1, 2, 0]), torch.tensor([1.0, 1, 1, 0]))
     # Each of four unit vectors lies on its mean, on its other view, and across the two others.
     expected = math.log(1 + 1 / math.e) + math.log(1 + 2 / math.e)
-    assert term(replace(outputs, augmented=outputs), pseudo).item() == pytest.approx(expected)
+    assert term(outputs.with_views(augmented=outputs), pseudo).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("preset", ["gmm", "gmm_contrastive"])

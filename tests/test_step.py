@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,11 +11,12 @@ from helpers import load_images, same_state
 
 from sfda import Adapter, InputError, Outputs, PseudoLabels
 from sfda._utils.randomness import SampleRng
-from sfda.data import JitterAndWarp
+from sfda.data import JitterAndWarp, RandAugment
 from sfda.engine import passes
-from sfda.losses import ContrastiveLoss, CrossEntropyLoss, EntropySeparationLoss, Loss
+from sfda.losses import ConsistencyLoss, ContrastiveLoss, CrossEntropyLoss, Loss
+from sfda.memory import MeanTeacher
 from sfda.models import SourceModel
-from sfda.pseudo_labelers import MeanTeacherLabeler, PseudoLabeler, SimulatedLabeler
+from sfda.pseudo_labelers import MeanTeacherLabeler, PseudoLabeler
 from sfda.types import Batch
 
 
@@ -47,14 +47,14 @@ def test_comet_step_equals_the_plain_computation(model, images, monkeypatch):
     monkeypatch.setattr(passes, "CHUNK_PIXELS", 4 * 16 * 16)
     adapter = half_selecting(model, images)
     plain = deepcopy(adapter)
-    step, gradients, _ = gradients_of_a_step(adapter, adapter.as_batch(images))
+    step, gradients = gradients_of_a_step(adapter, adapter.as_batch(images))
     assert 0.3 < step.pseudo.selected.float().mean() < 0.7
 
     # Every row and both views in one piece, with gradient, through the layers as they are.
     view = JitterAndWarp()(images / 255, SampleRng(0, 0, torch.arange(len(images))), flips=False)
     outputs, augmented = (Outputs.of(*plain.model(x)[:2]) for x in (images, view))
     plain.memories["prototypes"].observe_labels(outputs.map(torch.Tensor.detach), step.pseudo)
-    terms = plain.loss_terms(replace(outputs, augmented=augmented), step.pseudo)
+    terms = plain.losses(outputs.with_views(augmented=augmented), step.pseudo)
     sum(terms.values()).backward()
     torch.testing.assert_close(step.outputs.logits, outputs.logits, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(step.losses, terms, atol=1e-5, rtol=1e-4)
@@ -63,58 +63,104 @@ def test_comet_step_equals_the_plain_computation(model, images, monkeypatch):
 
 
 def gradients_of_a_step(adapter, batch):
-    """The step, its gradients, and the most rows whose graph was alive at once."""
-    gradients, alive, most = {}, [], []
-
-    def count(module, inputs, output):
-        if output.requires_grad:
-            alive.append(len(output))
-            most.append(sum(alive))
-            output.register_hook(lambda _: alive.clear())
+    gradients = {}
 
     def keep(loss):
         loss.backward()
         gradients.update({n: w.grad for n, w in adapter.named_parameters() if w.requires_grad})
         return True
 
-    adapter.model.head.register_forward_hook(count)
-    return adapter.adapt(batch, keep), gradients, max(most)
+    return adapter.adapt(batch, keep), gradients
 
 
-@pytest.mark.parametrize("labeler", [SimulatedLabeler(0.5, 0.8), MeanTeacherLabeler(0.6, 0.8)])
-def test_parts_give_the_gradient_of_the_whole_batch(model, target_images, monkeypatch, labeler):
-    images, labels = load_images(target_images)
-    batch = Batch(images, torch.arange(len(images)), labels.index_fill(0, torch.tensor(3), -1))
-    loss = {"a": CrossEntropyLoss(), "b": EntropySeparationLoss(0.3)}
-    adapter = Adapter(model, num_samples=len(images), pseudo_labeler=deepcopy(labeler), loss=loss)
-    adapter.survey(adapter.look_over([batch]), 0, 0.0)
-    whole, expected, all_rows = gradients_of_a_step(deepcopy(adapter), batch)
-    monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
-    step, gradients, part_rows = gradients_of_a_step(adapter, batch)
-    assert part_rows <= 5 < all_rows / 2
-    torch.testing.assert_close(step.outputs.logits, whole.outputs.logits, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(step.losses, whole.losses)
-    torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-3)
+class SelectsAll(MeanTeacherLabeler):
+    def forward(self, outputs):
+        return PseudoLabels(outputs.teacher.logits.argmax(dim=1), outputs.ids >= 0)
 
 
-def test_a_subclass_that_couples_rows_is_not_taken_in_parts(model, images, monkeypatch):
-    class Balanced(CrossEntropyLoss):
-        def forward(self, outputs, pseudo):
-            return super().forward(outputs, pseudo) + outputs.probs.mean(dim=0).square().sum()
-
-    monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
-    adapter = Adapter(model, pseudo_labeler=MeanTeacherLabeler(1, 1), loss=Balanced())
-    assert gradients_of_a_step(adapter, adapter.as_batch(images))[2] == len(images)
+class Balancing:
+    def forward(self, outputs, pseudo):
+        return super().forward(outputs, pseudo) + outputs.probs.mean(dim=0).square().sum()
 
 
-def test_parts_of_a_non_finite_batch_leave_no_gradient_behind(model, images, monkeypatch):
-    monkeypatch.setattr(passes, "PART_PIXELS", 5 * 16 * 16)
-    adapter = Adapter(model, pseudo_labeler=MeanTeacherLabeler(1, 1), loss=CrossEntropyLoss())
-    spared, bad = deepcopy(adapter), adapter.as_batch(images / 255)
-    bad.images[0] = torch.nan
-    assert adapter.adapt(bad, adapter.optimization.optimize).update == "non-finite"
-    adapter.step(images[:3]), spared.step(images[:3])
-    assert same_state(model.state_dict(), spared.model.state_dict())
+class BalancedCrossEntropy(Balancing, CrossEntropyLoss):
+    pass
+
+
+class BalancedConsistency(Balancing, ConsistencyLoss):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("labeler", "loss"),
+    [
+        (SelectsAll, CrossEntropyLoss),
+        (MeanTeacherLabeler, BalancedCrossEntropy),
+        (MeanTeacherLabeler, BalancedConsistency),
+    ],
+)
+def test_subclass_with_a_new_forward_inherits_no_shortcut(model, images, labeler, loss):
+    median = Outputs.of(model(images).logits).entropy.median().item()
+    adapter = Adapter(deepcopy(model), pseudo_labeler=labeler(median, 2), loss=loss())
+    step, gradients = gradients_of_a_step(adapter, adapter.as_batch(images))
+    view = RandAugment()(images / 255, step.outputs.rng, flips=False)
+    outputs, augmented = (Outputs.of(model(x).logits) for x in (images, view))
+    loss()(outputs.with_views(augmented=augmented), step.pseudo).backward()
+    expected = {f"model.{name}": weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_broken_promise_is_an_error(model, images):
+    class Narrow(SelectsAll):
+        preselect = MeanTeacherLabeler.preselect
+
+    class Careless(BalancedCrossEntropy):
+        rows = "selected"
+
+    median = Outputs.of(model(images).logits).entropy.median().item()
+    with pytest.raises(InputError, match="Narrow selected a sample that its `preselect`"):
+        Adapter(model, pseudo_labeler=Narrow(median, 2), loss=CrossEntropyLoss()).step(images)
+    with pytest.raises(InputError, match='Careless declares rows = "selected"'):
+        Adapter(model, pseudo_labeler=MeanTeacherLabeler(median, 2), loss=Careless()).step(images)
+
+
+@pytest.mark.parametrize("name", ["techer", "ema"])
+def test_memory_under_a_mistaken_name_is_refused(model, name):
+    with pytest.raises(InputError, match=f"{name}'. Is it 'teacher'"):
+        Adapter.from_preset("comet", model, memories={name: MeanTeacher(0.9)})
+
+
+def test_component_that_was_not_set_up_says_so():
+    outputs = Outputs.of(torch.zeros(2, 2))
+    with pytest.raises(AttributeError, match="was not set up"):
+        ContrastiveLoss()(outputs.with_views(augmented=outputs), Scripted()(outputs))
+
+
+def test_component_logs_a_scalar(model, images):
+    class Counted(Scripted):
+        def observe(self, outputs):
+            if outputs.ids[0] == 0:
+                self.log("size", len(outputs.ids))
+
+    adapter = Adapter(model, pseudo_labeler=Counted())
+    batches = [Batch(images[:3], first + torch.arange(3)) for first in (0, 3)]
+    assert [adapter.adapt(batch, None).logged for batch in batches] == [{"size": 3}, {}]
+
+
+def test_scheduler_counts_batches_and_is_part_of_the_state(model, images):
+    def make():
+        halving = partial(torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5)
+        options = {"pseudo_labeler": Scripted(weights=0.0), "lr": 0.8, "lr_decay": True}
+        return Adapter(model, loss=CrossEntropyLoss(), lr_scheduler=halving, **options)
+
+    first, second = make(), make()
+    for _ in range(3):
+        first.step(images)
+    first.save_state("state")
+    second.load_state("state")
+    second.step(images)
+    rates = [group["lr"] for group in second.optimization.optimizer.param_groups]
+    assert rates == pytest.approx([0.02, 0.2])
 
 
 def test_gradients_that_a_model_came_with_take_no_part(model, images):
@@ -123,29 +169,6 @@ def test_gradients_that_a_model_came_with_take_no_part(model, images):
     for network in (model, clean):
         Adapter(network, loss=CrossEntropyLoss(), pseudo_labeler=Scripted()).step(images)
     assert same_state(model.state_dict(), clean.state_dict())
-
-
-def test_fused_updates_equal_torchs_plain_ones(model, images):
-    class Late(Loss):
-        """Its own weight gets its first gradient in the third step."""
-
-        def __init__(self):
-            super().__init__()
-            self.scale = torch.nn.Parameter(torch.ones(()))
-
-        def forward(self, outputs, pseudo):
-            late = outputs.ids[0] >= 2 * len(images)
-            return (outputs.entropy.mean() - 1).square() * (self.scale if late else 1)
-
-    ends = []
-    for kernel in ({}, {"fused": False}):
-        sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01, **kernel)
-        adapter = Adapter(deepcopy(model), loss=Late(), optimizer=sgd, lr=0.01)
-        for _ in range(5):
-            adapter.step(images)
-        assert adapter.optimization.optimizer.param_groups[0]["fused"] == (not kernel)
-        ends.append(adapter.state_dict())
-    torch.testing.assert_close(*ends)
 
 
 def test_abstained_rows_get_neither_a_view_nor_a_gradient(model, images):

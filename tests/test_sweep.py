@@ -18,13 +18,12 @@ from helpers import assert_same_run, predictions, run
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sfda import presets
+from sfda import Adapter, presets
 from sfda._utils.errors import InputError
 from sfda.callbacks import WandbDashboard
 from sfda.cli.run import Run
-from sfda.engine.core import Stepper
-from sfda.experiments import report, sweep, sweep_runner
-from sfda.experiments.sweep_file import read_sweep, shard
+from sfda.experiments import sweep, sweep_runner
+from sfda.experiments.sweep_file import shard
 from sfda.modules import ImageDataModule
 
 SHIPPED = sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))
@@ -342,8 +341,8 @@ def test_shards_that_start_at_once_train_each_source_model_once(source_images, t
 def test_runs_share_a_frozen_pass_only_where_it_is_the_same(
     source_images, target_images, monkeypatch
 ):
-    passes, look_over = [], Stepper.look_over
-    monkeypatch.setattr(Stepper, "look_over", lambda *args: passes.append(1) or look_over(*args))
+    passes, look_over = [], Adapter.look_over
+    monkeypatch.setattr(Adapter, "look_over", lambda *args: passes.append(1) or look_over(*args))
     oracle = {"config": "simulated_ce", "grid": {"model.pseudo_labeler.quantity": [0.3, 0.7]}}
     shifts = {"all": {}, "few": {"data.classes": ["ant", "bee"]}}
     file = write_sweep(

@@ -1,8 +1,8 @@
-"""Settings of the whole process, which are the command's to make and never an import's."""
+"""Settings of the whole process. A command or an explicit call makes them, never an import."""
 
 import ctypes
 import gc
-import logging
+import io
 import os
 import platform
 import sys
@@ -10,20 +10,31 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-IN_GLIBC = platform.libc_ver()[0] == "glibc"
-
 
 def set_up_process() -> None:
     sys.path.append(os.getcwd())  # For components in the user's own files.
-    logging.disable(logging.INFO)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # A console's encoding may lack a character.
     warnings.filterwarnings(
         "ignore", module="jsonargparse|lightning.pytorch.(cli|utilities._pytree)"
     )
-    if IN_GLIBC:
-        # Keep freed memory: by default each large tensor is mapped anew, a page fault at a time.
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> bool:
+    """Make glibc keep freed memory for reuse, for the rest of the process, as the CLI does.
+
+    By default it maps each large tensor anew, a page fault at a time, which can take two fifths of
+    a step on a CPU. After this call the process stays at its peak size.
+
+    Returns:
+        Whether the setting was made. Without glibc, the call does nothing.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+    return bool(mallopt(trim_threshold, 2**31 - 1) and mallopt(mmap_max, 0))
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The machinery under ``Adapter``: wiring, network passes and the optimiser."""
+"""How the step is run: set-up, the runner, the objective and the optimiser."""

@@ -1,23 +1,20 @@
 """What the unadapted model says about the same images."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 
 from sfda.component import Component, Task
-from sfda.engine.wiring import Wiring, components_in
 from sfda.memory import FrozenSource
-from sfda.predictors import EntropyPredictor
+from sfda.method import Method
+from sfda.predictors import EntropyPredictor, Predictor
 from sfda.types import Outputs, Prediction
-
-if TYPE_CHECKING:
-    from sfda.engine.core import Stepper
 
 Origin = Literal["student", "survey", "copy"]
 
 
 class SourceBaseline(Component):
-    """The source model's answers, from the cheapest place that has them.
+    """The source model's predictions, from the cheapest place that has them.
 
     Args:
         origin: The student, if it never changes; the frozen pass before the first epoch; or a
@@ -40,25 +37,25 @@ class SourceBaseline(Component):
                 self.register_buffer(name, torch.zeros(task.num_samples or 0, dtype=dtype))
 
     def survey(self, outputs: Outputs) -> None:
-        for name, values in self.predictor(outputs)._asdict().items():
+        prediction = self.predictor(outputs)
+        for name, values in prediction._replace(labels=prediction.argmax)._asdict().items():
             self.get_buffer(name).copy_(values)
 
     def forward(self, outputs: Outputs) -> Prediction:
-        if self.origin == "survey":
-            return Prediction(*(self.get_buffer(name)[outputs.ids] for name in Prediction._fields))
-        return self.predictor(outputs.source or outputs)
+        if self.origin != "survey":
+            return self.predictor(outputs.source or outputs)
+        classes, confidence, entropy = (self.get_buffer(n)[outputs.ids] for n in Prediction._fields)
+        labels = classes.masked_fill(entropy > self.predictor.threshold, outputs.num_classes)
+        return Prediction(labels, confidence, entropy, argmax=classes)
 
 
-def baseline_for(step: "Stepper", wiring: Wiring) -> SourceBaseline:
-    """Choose the origin and the threshold that suit a step's method, and set the baseline up."""
-    method, predictor = step.method, step.predictor
+def baseline_for(method: Method, predictor: Predictor, surveys: bool) -> SourceBaseline:
+    """Choose the origin and the threshold for a method; ``surveys`` if it sees all images first."""
     origin: Origin = "copy"
-    if wiring.offline or any(part.surveys != "never" for part in components_in(step)):
+    if surveys:
         origin = "survey"
-    elif not step.plan.trains and method.norm == "frozen" and method.crop == "center":
+    elif not any(method.loss.values()) and method.norm == "frozen" and method.crop == "center":
         origin = "student"
     by_entropy = isinstance(predictor, EntropyPredictor) or predictor.threshold == 1
     threshold = predictor.threshold if by_entropy else None
-    baseline = SourceBaseline(origin, 0.5 if threshold is None else threshold)
-    wiring.set_up(baseline)
-    return baseline
+    return SourceBaseline(origin, 0.5 if threshold is None else threshold)

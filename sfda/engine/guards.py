@@ -1,22 +1,39 @@
 """Checks that keep one bad value from spreading through a method's state."""
 
 import torch
+from torch import Tensor
 
 from sfda._utils.errors import InputError
 from sfda.types import Outputs, Prediction, PseudoLabels
 
 
-def finite_rows(outputs: Outputs) -> torch.Tensor:
-    """Mask the samples for which the student, and every copy of it, gave finite numbers."""
-    networks = [part for part in (outputs, outputs.teacher, outputs.source) if part is not None]
-    # A NaN or an infinity among the features reaches the logits.
-    return torch.cat([network.logits for network in networks], dim=1).isfinite().all(dim=1)
+def finite_rows(outputs: Outputs) -> Tensor:
+    """Mask the samples for which the student, and every view, gave finite numbers."""
+    # A NaN or an infinity among the features reaches the logits, if there are any.
+    views = outputs, *outputs.views.values()
+    values = [view.logits if view.num_classes else view.features for view in views]
+    return torch.cat(values, dim=1).isfinite().all(dim=1)
 
 
-def reject_others(prediction: Prediction, finite: torch.Tensor, num_classes: int) -> Prediction:
-    """Say unknown wherever the outputs were not finite."""
-    fallback = (num_classes, 0.0, 1.0)
-    return Prediction(*(a.where(finite, b) for a, b in zip(prediction, fallback, strict=True)))
+def tidy_prediction(
+    prediction: object, outputs: Outputs, finite: Tensor, class_names: list[str], predictor: object
+) -> Prediction:
+    """Check a predictor's result, name its classes, and say unknown outside the mask ``finite``."""
+    name, (size, num_classes) = type(predictor).__name__, outputs.logits.shape
+    if not isinstance(prediction, Prediction):
+        raise InputError(f"{name} must return a Prediction, got {type(prediction).__name__}.")
+    if any(values.shape != (size,) for values in prediction):
+        raise InputError(f"{name} must give one label and two scores for each of {size} samples.")
+    labels, confidence, unknown_score = prediction
+    probs = outputs.probs if prediction.probs is None else prediction.probs
+    return Prediction(
+        labels.long().where(finite, num_classes),
+        confidence.where(finite, 0.0),
+        unknown_score.where(finite, 1.0),
+        probs=probs,
+        argmax=labels.long().where(labels < num_classes, probs.argmax(dim=1)),
+        class_names=class_names,
+    )
 
 
 def tidy_labels(pseudo: object, outputs: Outputs, labeler: object) -> PseudoLabels:
@@ -30,9 +47,6 @@ def tidy_labels(pseudo: object, outputs: Outputs, labeler: object) -> PseudoLabe
         raise InputError(f"{name} must give soft targets of the shape ({size}, {num_classes}).")
     labels, weights = pseudo.labels.long(), pseudo.weights.float()
     tidy = labels.clamp(0, num_classes)
-    valid = ((weights == 0) | ((weights > 0) & (labels == tidy))).all()
-    remedy = f"{name} must give labels in 0..{num_classes} and weights of at least 0."
-    if valid.is_cpu and not valid:
-        raise InputError(remedy)
-    torch._assert_async(valid, remedy)  # A GPU checks it without the host waiting.
+    if not ((weights == 0) | ((weights > 0) & (labels == tidy))).all():
+        raise InputError(f"{name} must give labels in 0..{num_classes} and weights of at least 0.")
     return PseudoLabels(tidy, weights, pseudo.targets)

@@ -1,10 +1,13 @@
 """The optimiser, its schedule, and what happens to gradients before it steps."""
 
 import inspect
+import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sfda._utils.errors import InputError
 from sfda._utils.ranks import Ranks
@@ -28,7 +31,6 @@ class Optimization:
         model.requires_grad_(False).zero_grad()  # Earlier gradients would join the first update.
         for weight in trained:
             weight.requires_grad_(True)
-        self._trained = trained
         self.weights = [*trained, *(weight for weight in extra if weight.requires_grad)]
         backbone = set(model.backbone.parameters())
         groups = [
@@ -39,19 +41,23 @@ class Optimization:
         own_rate = inspect.signature(type(self.optimizer)).parameters.get("lr")
         if own_rate and own_rate.default not in (self.optimizer.defaults["lr"], own_rate.empty):
             raise InputError("Set the rate with the model's `lr` option, not the optimiser's.")
-        self._may_fuse = type(self.optimizer) is torch.optim.SGD and all(
-            self.optimizer.defaults[kernel] is None for kernel in ("foreach", "fused")
-        )
-        self.schedule(0.0)
+        self._set_rates(1.0)
+        self.scheduler = method.lr_scheduler(self.optimizer) if method.lr_scheduler else None
 
     def schedule(self, progress: float) -> None:
-        decay = (1 + 10 * progress) ** -0.75 if self.method.lr_decay else 1.0
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.method.lr * group["scale"] * decay
+        """Ahead of an update, set the rates by ``lr_decay``, unless a scheduler owns them."""
+        if self.scheduler is None:
+            self._set_rates((1 + 10 * progress) ** -0.75 if self.method.lr_decay else 1.0)
 
-    def accumulate(self, loss: Tensor) -> None:
-        """Add to the model's gradients, for the update that follows."""
-        loss.backward(inputs=self._trained)
+    def step_scheduler(self, losses: dict[str, Tensor]) -> None:
+        """Count a batch, whether or not it made an update."""
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            if losses:
+                self.scheduler.step(float(sum(losses.values())))
+        elif self.scheduler is not None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self.scheduler.step()
 
     def finish_gradients(self, loss: Tensor, loss_scale: float = 1.0) -> bool:
         """Average the gradients over ranks and clip them. Tell whether all is finite."""
@@ -60,7 +66,6 @@ class Optimization:
         norm = nn.utils.get_total_norm(gradients)
         if self.method.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self.weights, self.method.clip_norm * loss_scale, norm)
-        self._choose_kernel()
         return bool(torch.isfinite(norm + loss.detach()))
 
     def optimize(self, loss: Tensor) -> bool:
@@ -71,10 +76,19 @@ class Optimization:
         self.optimizer.zero_grad()
         return finite
 
-    def _choose_kernel(self) -> None:
-        """Fuse SGD on a CPU, where torch's default passes over each weight four times."""
-        if self._may_fuse:
-            # The fused kernel cannot start one weight's momentum while others have theirs.
-            ready = self.weights[0].is_cpu and len(self.optimizer.state) == len(self.weights)
-            for group in self.optimizer.param_groups:
-                group["fused"] = ready or None
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            if name not in state:
+                raise InputError(f"The saved state has no {name}: use the method that saved it.")
+            part.load_state_dict(state[name])
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _set_rates(self, factor: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.method.lr * group["scale"] * factor

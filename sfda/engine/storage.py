@@ -23,11 +23,15 @@ from sfda.predictors import Predictor
 
 
 def save_with_predictor(
-    folder: Path, model: SourceModel, predictor: Predictor, memories: Mapping[str, Memory]
+    folder: Path,
+    model: SourceModel,
+    predictor: Predictor,
+    memories: Mapping[str, Memory],
+    overwrite: bool,
 ) -> None:
     parts = _parts(predictor, memories)
     config = {**model.config(), "components": {name: describe(parts[name]) for name in parts}}
-    write_folder(folder, config, {"model": model, **parts})
+    write_folder(folder, config, {"model": model, **parts}, overwrite)
 
 
 def stored_options(folder: Path, predictor: Predictor | None = None) -> dict[str, Any] | None:

@@ -1,38 +1,39 @@
-"""Setting components up, and planning the passes that they need."""
+"""Setting components up, and the registry of the memories that they share."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Self
+import logging
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 
-from torch import Tensor, nn
+from torch import nn
 
 from sfda._utils.errors import InputError
-from sfda.component import Component, M, Memory, Task
-from sfda.data.augmentation import Augmentation
-from sfda.losses import Loss
+from sfda.component import M, Memory, Task, View, components_in
+from sfda.memory.networks import NetworkCopy
 from sfda.models import SourceModel
-from sfda.types import PseudoLabels
 
+log = logging.getLogger(__name__)
 
-def components_in(module: nn.Module) -> list[Component]:
-    return [part for part in module.modules() if isinstance(part, Component)]
+# Presets configure these, and they stay behind when a user swaps out the component that read them.
+BUILT_IN_NAMES = {"teacher", "source", "guide", "prototypes", "mixture", "bank", "class_bank"}
+BUILT_IN_NAMES |= {"class_count", "subspaces", "reservoir", "evidence"}
 
 
 class Wiring:
-    """Sets components up. A memory exists only if a component asks for it, or it acts alone."""
+    """Sets components up. A memory is built only if a component asks for it, or it acts alone."""
 
     def __init__(
         self,
         model: SourceModel,
-        configured: Mapping[str, Memory],
-        num_samples: int | None,
-        offline: bool,
+        configured: Mapping[str, Memory | None] | None = None,
+        num_samples: int | None = None,
+        offline: bool = False,
     ) -> None:
-        self.model, self.configured = model, configured
-        self.num_samples, self.offline = num_samples, offline
+        self.model, self.num_samples, self.offline = model, num_samples, offline
+        self.configured = {name: memory for name, memory in (configured or {}).items() if memory}
         self.memories: dict[str, Memory] = {}
 
-    def set_up(self, module: nn.Module) -> None:
+    def set_up(self, module: nn.Module) -> dict[str, Memory]:
+        """Set up every component in ``module``, and give all the memories built so far."""
         for component in components_in(module):
             name = type(component).__name__
             if component.uses_source and self.model.prototypes is None:
@@ -47,17 +48,29 @@ class Wiring:
                     "DataLoader cannot give. Fit an AdaptationModule on a sfda.data.ImageLoader."
                 )
             task = Task(self.model, self._memory, self.num_samples, self.offline, prototypes)
+            component.is_set_up = True
             component.setup(task)
+        return self.memories
 
     def add_unasked(self) -> None:
+        """Build the configured memories that act alone, and refuse one under a mistaken name."""
         for name, memory in self.configured.items():
             if memory.acts_alone:
                 self._memory(name, Memory)
+        for name in sorted(self.configured.keys() - self.memories.keys() - BUILT_IN_NAMES):
+            kind = type(self.configured[name])
+            meant = get_close_matches(name, [*self.memories, *BUILT_IN_NAMES], cutoff=0.8)
+            meant += [other for other, built in self.memories.items() if type(built) is kind]
+            if meant:
+                raise InputError(f"No component reads a memory {name!r}. Is it {meant[0]!r}?")
+            log.warning("No component reads the memory %r, so it is left out.", name)
 
     def _memory(self, name: str, kind: type[M], default: Callable[[], M] | None = None) -> M:
         if name not in self.memories:
             new = self.configured[name] if name in self.configured else (default or kind)()
             self.set_up(new)
+            if name in ("teacher", "source") and isinstance(new, NetworkCopy):
+                new.views = {name: View(new), **new.views}
             self.memories[name] = new  # After its own set-up, so it follows those that it reads.
         memory = self.memories[name]
         if not isinstance(memory, kind):
@@ -66,34 +79,18 @@ class Wiring:
         return memory
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What the losses read, decided once, so that a step pays for nothing else."""
+def set_up(components: nn.Module, model: SourceModel, **memories: Memory) -> nn.ModuleDict:
+    """Set components up for use without an Adapter, such as in your own LightningModule.
 
-    trains: bool
-    trains_plain_view: bool
-    selected_only: bool
-    needs_known: bool
-    view: Augmentation | None
-    views_selected_alone: bool
+    Args:
+        components: One component, or a module that holds several.
+        model: The model whose outputs they will read.
+        **memories: Memories by name, in place of the components' defaults.
 
-    @classmethod
-    def of(cls, terms: Iterable[Loss]) -> Self:
-        terms = list(terms)
-        views = [term.view for term in terms if term.view is not None]
-        if any(view != views[0] for view in views):
-            raise InputError("The loss terms name different views, and a step makes only one.")
-        return cls(
-            trains=bool(terms),
-            trains_plain_view=any(term.trains_plain_view for term in terms),
-            selected_only=all(term.rows == "selected" for term in terms),
-            needs_known=any(term.needs_known for term in terms),
-            view=views[0] if views else None,
-            views_selected_alone=all(term.views_selected_alone for term in terms if term.view),
-        )
-
-    def learns_from(self, pseudo: PseudoLabels, num_classes: int) -> Tensor:
-        """If not, the update is skipped: even a zero loss would move weights, through momentum."""
-        if self.needs_known:
-            return pseudo.known(num_classes).any()
-        return pseudo.selected.any() | (not self.selected_only)
+    Returns:
+        The memories that they share. It is yours to hold them, and to call their hooks.
+    """
+    wiring = Wiring(model, memories)
+    wiring.set_up(components)
+    wiring.add_unasked()
+    return nn.ModuleDict(wiring.memories)

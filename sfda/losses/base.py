@@ -20,6 +20,8 @@ class Loss(Component, ABC):
         weight: The term's factor in the sum.
     """
 
+    shortcuts = ("rows", "trains_plain_view")
+
     rows: Literal["all", "selected"] = "all"
     """The rows that it learns from. With "selected", a batch that has none makes no update."""
 
@@ -27,17 +29,21 @@ class Loss(Component, ABC):
     """Whether a batch without a known pseudo-label makes no update at all."""
 
     view: Augmentation | None = None
-    """How to make ``outputs.augmented``, if it reads that."""
+    """Short for the view "augmented": this transform, through the student, with gradient."""
 
     views_selected_alone: bool = False
     """Whether the view leaves the other rows out even where that changes its batch statistics."""
 
     trains_plain_view: bool = True
-    """False if the gradient flows through the augmented view alone."""
+    """False if the gradient flows through its other views alone."""
 
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()
         self.weight = check_range("weight", weight)
+
+    def is_due(self) -> bool:
+        """False calls this batch's update off, for a term that learns only now and then."""
+        return True
 
     @abstractmethod
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:

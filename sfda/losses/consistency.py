@@ -1,5 +1,7 @@
 """The weak view's labels as targets for a strong view."""
 
+from functools import cached_property
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -34,7 +36,11 @@ class ConsistencyLoss(Loss):
     ) -> None:
         super().__init__(weight)
         self.view = (view or RandAugment()) if strong else None
-        self.strong, self.trains_plain_view = strong, not strong
+        self.strong = strong
+
+    @cached_property
+    def trains_plain_view(self) -> bool:  # type: ignore[override]
+        return not self.strong
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         trained = outputs.augmented if self.strong else outputs

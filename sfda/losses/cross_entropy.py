@@ -22,7 +22,6 @@ class CrossEntropyLoss(Loss):
     """
 
     rows = "selected"
-    row_wise = True
 
     def __init__(self, weight: float = 1.0, label_smoothing: float = 0.0) -> None:
         super().__init__(weight)

@@ -17,7 +17,6 @@ class EntropySeparationLoss(Loss):
     """
 
     rows = "selected"
-    row_wise = True
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         entropy, num_classes = outputs.entropy, outputs.num_classes

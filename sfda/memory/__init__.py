@@ -6,7 +6,7 @@ from sfda.memory.class_bank import ClassBank
 from sfda.memory.class_count import ClassCount
 from sfda.memory.evidence import PooledEvidence
 from sfda.memory.mixture import GaussianMixture
-from sfda.memory.networks import FrozenSource, MeanTeacher
+from sfda.memory.networks import FrozenSource, MeanTeacher, NetworkCopy
 from sfda.memory.prototypes import (
     MovingAveragePrototypes,
     Prototypes,
@@ -26,6 +26,7 @@ __all__ = [
     "MeanTeacher",
     "Memory",
     "MovingAveragePrototypes",
+    "NetworkCopy",
     "PooledEvidence",
     "Prototypes",
     "Reservoir",

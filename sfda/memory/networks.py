@@ -11,7 +11,7 @@ from sfda.models.norm import BatchNorm, batch_norms
 
 
 class NetworkCopy(Memory):
-    """A copy of the source model that gets no gradient."""
+    """A copy of the source model that gets no gradient, for a ``View`` to run through."""
 
     network: SourceModel
 
@@ -32,6 +32,8 @@ class MeanTeacher(NetworkCopy):
     Args:
         momentum: The share of its own weights that the teacher keeps per batch.
     """
+
+    follows_student = True
 
     def __init__(self, momentum: float = 0.999) -> None:
         super().__init__()

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sfda._utils.counting import Counting
-from sfda._utils.errors import InputError
 from sfda._utils.ranks import Ranks
 
 NormMode = Literal["frozen", "batch", "running", "tapered"]
@@ -38,8 +37,6 @@ class BatchNorm(nn.Module):
 
     def __init__(self, layer: _BatchNorm) -> None:
         super().__init__()
-        if layer.running_mean is None:
-            raise InputError("A BatchNorm layer has no stored statistics, so it cannot be frozen.")
         self.weight, self.bias, self.eps = layer.weight, layer.bias, layer.eps
         for name, buffer in layer.named_buffers(recurse=False):
             self.register_buffer(name, buffer)
@@ -72,8 +69,13 @@ class BatchNorm(nn.Module):
 def replace_batch_norms(network: nn.Module) -> None:
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, _BatchNorm):
+            if isinstance(child, _BatchNorm) and child.running_mean is not None:
                 setattr(parent, name, BatchNorm(child))
+
+
+def needs_batch(network: nn.Module) -> bool:
+    """Whether a layer stores no statistics, and so takes the batch's in every norm mode."""
+    return any(isinstance(m, _BatchNorm) and m.running_mean is None for m in network.modules())
 
 
 def is_norm_layer(module: nn.Module) -> bool:

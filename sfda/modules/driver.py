@@ -145,7 +145,7 @@ class StepModule(LightningModule):
 
         # A fingerprint knows nothing of a custom network's code, and ranks must pass together.
         unsure = self.model.architecture.backbone == CUSTOM or self.adapter.ranks.size > 1
-        if self.current_epoch or unsure or not loader.cache.size:
+        if self.current_epoch or unsure or self.adapter.plan.survey_views or not loader.cache.size:
             return run()
         rounding = self.device, self.trainer.precision, self.adapter.method.compile
         inputs = self.model.fingerprint(), loader.images.fingerprint(), loader.batch_size

@@ -16,7 +16,7 @@ class Predictor(Component, ABC):
     that are named like its constructor's arguments.
     """
 
-    threshold: float | None
+    threshold: float | None = None
     """An unknown score above it is rejected, so 1 never rejects. ``--model.threshold`` sets it."""
 
     @abstractmethod
@@ -27,4 +27,5 @@ class Predictor(Component, ABC):
 def decide(probs: Tensor, unknown_score: Tensor, rejected: Tensor) -> Prediction:
     """Answer with the likeliest class of ``probs`` (batch, K), except where ``rejected``."""
     confidence, classes = probs.max(dim=1)
-    return Prediction(torch.where(rejected, probs.shape[1], classes), confidence, unknown_score)
+    labels = torch.where(rejected, probs.shape[1], classes)
+    return Prediction(labels, confidence, unknown_score, probs=probs, argmax=classes)

@@ -12,6 +12,8 @@ from sfda.types import Outputs, PseudoLabels
 class PseudoLabeler(Component, ABC):
     """Turns a batch's outputs into pseudo-labels. It runs without gradient."""
 
+    shortcuts = ("preselect",)
+
     @abstractmethod
     def forward(self, outputs: Outputs) -> PseudoLabels:
         """Label every sample; a weight of 0 abstains."""
@@ -20,7 +22,7 @@ class PseudoLabeler(Component, ABC):
         """Mask the rows that may be selected, if that is known before the student runs.
 
         This only saves time: the other rows can then pass through the student without gradient.
-        The ``ids`` are on the host, and a mask that is too spares it a wait for the GPU.
+        Selecting one of them is an error. The ``ids`` are on the host.
         """
         return None
 

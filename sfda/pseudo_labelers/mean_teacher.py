@@ -17,14 +17,12 @@ class MeanTeacherLabeler(PseudoLabeler):
         unknown_above: From this entropy on, the label is unknown.
 
     Example:
-        >>> import torch, dataclasses
+        >>> import torch
         >>> teacher = Outputs.of(torch.tensor([[0.0, 9.0], [2.0, 0.0], [0.1, 0.0]]))
-        >>> pseudo = MeanTeacherLabeler()(dataclasses.replace(teacher, teacher=teacher))
+        >>> pseudo = MeanTeacherLabeler()(teacher.with_views(teacher=teacher))
         >>> pseudo.labels.tolist(), pseudo.weights.tolist()
         ([1, 0, 2], [1.0, 0.0, 1.0])
     """
-
-    row_wise = True
 
     def __init__(self, known_below: float = 0.25, unknown_above: float = 0.75) -> None:
         super().__init__()

@@ -38,7 +38,6 @@ class SimulatedLabeler(PseudoLabeler):
     """
 
     oracle = True
-    row_wise = True
     surveys = "once"
 
     def __init__(self, quality: float = 1.0, quantity: float = 1.0, alpha: float = 1.0) -> None:

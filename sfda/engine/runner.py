@@ -1,0 +1,111 @@
+"""Running the student and the declared views on one batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from sfda._utils.errors import InputError
+from sfda._utils.randomness import SampleRng
+from sfda._utils.ranks import Ranks
+from sfda.component import View
+from sfda.engine.passes import Passes
+from sfda.engine.plan import Plan, Views
+from sfda.models.norm import Measured, Normalization
+from sfda.types import Activations, Batch, Outputs, PseudoLabels
+
+
+class Runner:
+    """Decides how the networks run on a batch: which samples, and whether with gradient.
+
+    On stored statistics no sample affects another. So if the losses learn from selected samples
+    alone, the others get no gradient and none of the losses' views.
+    """
+
+    def __init__(self, plan: Plan, passes: Passes) -> None:
+        self.plan, self.passes = plan, passes
+        self._preselected: Tensor | None = None
+        self._measured: dict[tuple[Normalization, nn.Module], tuple[Measured, int]] = {}
+
+    def forward(self) -> Outputs:
+        """The student's outputs, with the views that every component can read."""
+        plan = self.plan
+        norm = "frozen" if plan.normalization.mode == "frozen" else plan.normalization
+        clean = View(norm=norm)  # type: ignore[arg-type]
+        views = self._run_each({name: view for name, view in plan.views.items() if view != clean})
+        if plan.trains_clean_view and plan.selected_only and norm == "frozen":
+            chosen = plan.labeler.preselect(self.passes.rng.ids, views.get("teacher"))
+            self._preselected = None if chosen is None else chosen.cpu()
+        outputs = self._run_student(clean)
+        views |= {name: outputs.detach() for name in plan.views if name not in views}
+        images = self.passes.whole_images() if plan.reads_images else None
+        return replace(outputs, views=views, images=images)
+
+    def complete(self, outputs: Outputs, pseudo: PseudoLabels) -> Outputs:
+        """Add the views that only the losses read."""
+        selected = pseudo.selected.cpu()
+        if self._preselected is not None and (selected & ~self._preselected).any():
+            name = type(self.plan.labeler).__name__
+            raise InputError(f"{name} selected a sample that its `preselect` had left out.")
+        return outputs.with_views(**self._run_each(self.plan.loss_views, selected))
+
+    def frozen(self, views: Views) -> Outputs:
+        """The student's outputs and ``views``, all on stored statistics."""
+        stored = {name: replace(view, norm="frozen") for name, view in views.items()}
+        found = self._run_each({**stored, "": View(norm="frozen")})
+        return replace(found.pop(""), views=found)
+
+    def store_statistics(self) -> None:
+        """Keep the norm statistics of the passes so far, once their outputs have proved finite."""
+        for (normalization, _), (measured, count) in self._measured.items():
+            normalization.commit(measured, count)
+        self._measured.clear()
+
+    def _run_student(self, clean: View) -> Outputs:
+        plan, rows = self.plan, self._preselected
+        trained = replace(clean, grad=plan.trains_clean_view)
+        if rows is None or rows.all() or not rows.any():
+            outputs = self._run(trained if rows is None or rows.any() else clean)
+        else:
+            parts = self._run(clean, ~rows), self._run(trained, rows)  # Zeros outside their rows.
+            with torch.enable_grad():
+                sums = {n: sum(getattr(part, n) for part in parts) for n in Activations._fields}
+            outputs = replace(parts[0], **sums)  # type: ignore[arg-type]
+        self._measured[plan.normalization, plan.model] = self.passes.measured, len(outputs.ids)
+        return outputs
+
+    def _run_each(self, views: Views, selected: Tensor | None = None) -> dict[str, Outputs]:
+        """Equal views run once. Clean ones come last, since a network keeps its last statistics."""
+        found: dict[str, Outputs] = {}
+        for name, view in sorted(views.items(), key=lambda item: item[1].transform is None):
+            narrowed = view.selected_only or (self.plan.selected_only and view.norm == "frozen")
+            rows = selected if narrowed and not view.replay else None
+            same = [found[other] for other in found if views[other] == view]
+            found[name] = same[0] if same else self._run(view, rows)
+        return found
+
+    def _run(self, view: View, rows: Tensor | None = None) -> Outputs:
+        passes = self.passes.over(view.replay.replay()) if view.replay else self.passes
+        network = self.plan.network(view)
+        norm = view.norm if isinstance(view.norm, Normalization) else None
+        with torch.set_grad_enabled(view.grad):
+            outputs = passes.run(network, norm, rows, view.transform, view.draw)
+        if norm is not None and norm in self.plan.tracking:
+            count = len(outputs.ids) if rows is None else int(rows.sum())
+            self._measured[norm, network] = passes.measured, count
+        return outputs
+
+
+@contextmanager
+def running(
+    plan: Plan, batch: Batch, rng: SampleRng, ranks: Ranks, random_crop: bool, progress: float
+) -> Iterator[Runner]:
+    """Give a batch's runner. Meanwhile gradient and autocast are off, except in its networks."""
+    preprocessing = plan.model.preprocessing
+    own_rng = rng[ranks.share(len(batch.ids))]
+    images = preprocessing.crop(batch.images, own_rng if random_crop else None)
+    passes = Passes(images, rng, ranks, preprocessing.flips, progress)
+    with torch.autocast(images.device.type, enabled=False), torch.no_grad():
+        yield Runner(plan, passes)
