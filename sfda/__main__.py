@@ -13,6 +13,8 @@ COMMANDS = {
     "fit": ("cli.run", "Adapt a model to images, or train a source model with --config source."),
     "test": ("cli.run", "Score a frozen model on labelled images."),
     "predict": ("cli.run", "Predict with a frozen model."),
+    "review": ("cli.labels", "Pick a run's images that are most worth labelling, on a page."),
+    "verdict": ("cli.labels", "Tell from a few labels whether adapting helped."),
     "inspect": ("cli.inspect_data", "Show the classes, counts and unreadable files under a path."),
     "import": ("cli.import_model", "Make a model folder from your own weights."),
     "export": ("cli.export", "Write a model folder as ONNX."),

@@ -321,7 +321,8 @@ def test_class_names_match_across_spellings_but_not_across_classes():
 def test_target_without_a_shared_class_is_not_scored_in_silence(source_folder, caplog):
     images = write_images(Path("images"), ["unknown", "yak"], 2, shifted=False)
     results = run("test", images, "run", **{"model.source": source_folder, "report": False})
-    assert "All images count as unknown" in caplog.text
+    assert "count as unknown: unknown, yak." in caplog.text
+    assert "--data.class_order" in results["order_hint"]
     assert list(results["per_class"]) == ["unknown"]
 
 

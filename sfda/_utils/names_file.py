@@ -42,14 +42,16 @@ def _indexed_names(path: Path, lines: list[str], delimiter: str) -> list[str] | 
         start = numbered.index(True) if any(numbered) else len(rows)
         if start > 3 or len(rows) - start < 2 or not all(numbered[start:]):
             continue
-        # Under a space, "stage 1" is a name; an index there would count from 0 or come first.
         indices = [int(row[side]) for row in rows[start:]]
         counts_up = sorted(indices) == list(range(min(indices), min(indices) + len(indices)))
         others = [row[1:] if side == 0 else row[:-1] for row in rows[start:]]
         if delimiter in ": ":
+            # "stage 1", "2 stars" and "0 - zero" are names. What stands beside an index is a word,
+            # and hardly ever repeats.
             names = [delimiter.join(cells) for cells in others]
+            are_words = len({name for name in names if name[:1].isalnum()}) > 0.9 * len(names)
             has_header = not start or any(map(_TITLE.fullmatch, rows[start - 1]))
-            if not (counts_up and has_header and min(indices) <= 1 + side):
+            if not (counts_up and are_words and has_header and min(indices) <= 1 + side):
                 continue
         else:
             names = _name_column(rows[start - 1] if start else [], rows[start:], others)

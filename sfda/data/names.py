@@ -35,9 +35,9 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     exact = {name: index for index, name in enumerate(known)}
     plain = {plain_name(name): index for index, name in enumerate(known)}
     spellings = Counter(map(plain_name, known))
-    # Where the letter "a" stands beside "A" in the data, they are two classes.
-    letters = {plain_name(name) for name in names if name in exact and _is_letter(name)}
-    others = [name for name in names if name not in exact and plain_name(name) not in letters]
+    # Where "a" stands beside "A" in the data, or "7" beside "007", they are two classes.
+    symbols = {plain_name(name) for name in names if name in exact and _is_symbol(name)}
+    others = [name for name in names if name not in exact and plain_name(name) not in symbols]
     loose = [name for name in others if plain_name(name) in plain]
     if unclear := [name for name in loose if spellings[plain_name(name)] > 1]:
         raise InputError(f"These classes each resemble several others: {abbreviate(unclear)}.")
@@ -58,7 +58,7 @@ def spelt_alike(names: Iterable[str]) -> list[list[str]]:
     """The groups of names that differ only in spelling."""
     groups = defaultdict(list)
     for name in names:
-        groups[name if _is_letter(name) else plain_name(name)].append(name)
+        groups[name if _is_symbol(name) else plain_name(name)].append(name)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -76,5 +76,5 @@ def is_typo_of(name: str, other: str) -> bool:
     return long[at + 1 :] in (short[at:], short[at + 1 :]) or long[at:] == swapped
 
 
-def _is_letter(name: str) -> bool:
-    return len(name) == 1 and name.isalpha()
+def _is_symbol(name: str) -> bool:
+    return len(name) == 1 or name.isdecimal()

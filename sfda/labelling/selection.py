@@ -5,15 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from sfda.memory.clustering import k_means
+
 POINTS_PER_CLUSTER = 256  # k-means is fitted on a sample of this many points for each cluster,
-MOST_POINTS = 50_000  # and of this many at most.
-_BLOCK = 8192
+MOST_DISTANCES = 2**25  # or of fewer, if points × clusters would pass this.
+_BLOCK = 4096
 
 
 def choose(embeddings: Tensor, count: int, already_labelled: Tensor | None = None) -> Tensor:
     """Pick the images nearest to the centres of k-means clusters, the largest cluster's first.
 
-    Labelled images are centres that stay where they are, so a later round covers what is left.
+    Each labelled image adds a cluster, and clusters that hold one are passed over, so a later round
+    covers what is left.
 
     Args:
         embeddings: (images, width). A row of zeros is never chosen.
@@ -32,70 +35,51 @@ def choose(embeddings: Tensor, count: int, already_labelled: Tensor | None = Non
     labelled = torch.zeros(len(embeddings), dtype=torch.bool)
     if already_labelled is not None and len(already_labelled):
         labelled[torch.as_tensor(already_labelled).cpu()] = True
-    rows = (embeddings.ne(0).any(dim=1) & ~labelled).nonzero()[:, 0]
+    rows = embeddings.ne(0).any(dim=1).nonzero()[:, 0]
     if not len(rows) or count < 1:
         return rows[:0]
-    points, fixed = embeddings[rows], embeddings[labelled].float()
-    centres, _ = kmeans(points, count, fixed)
-    distances, clusters = _nearest(points, torch.cat([centres, fixed]))
+    points, labelled = embeddings[rows], labelled[rows]
+    centres = _fit(points, count, points[labelled].float())
+    distances, clusters = _nearest(points, centres)
+    sizes = clusters.bincount(minlength=len(centres)).index_fill(0, clusters[labelled], 0)
+    largest = sizes.argsort(descending=True, stable=True)[:count]
     by_distance = distances.argsort(stable=True)
-    places = torch.arange(len(points))
-    closest = torch.full((len(centres) + len(fixed),), len(points))
-    closest = closest.scatter_reduce(0, clusters[by_distance], places, "amin")[: len(centres)]
-    sizes = clusters.bincount(minlength=len(centres))[: len(centres)]
-    order = sizes.argsort(descending=True, stable=True)
-    chosen = by_distance[closest[order[sizes[order] > 0]]]
-    if 0 < len(chosen) < len(centres):  # A cluster ended up empty.
-        taken = torch.cat([labelled.nonzero()[:, 0], rows[chosen]])
-        return torch.cat([rows[chosen], choose(embeddings, count - len(chosen), taken)])
-    return rows[chosen]
+    closest = torch.zeros_like(sizes).scatter_reduce(
+        0, clusters[by_distance], torch.arange(len(points)), "amin", include_self=False
+    )
+    return rows[by_distance[closest[largest[sizes[largest] > 0]]]]
 
 
-def kmeans(
-    points: Tensor, count: int, fixed: Tensor | None = None, iterations: int = 20
-) -> tuple[Tensor, Tensor]:
-    """Cluster (n, width) by Lloyd's algorithm from a seeded greedy k-means++ start.
+def kmeans(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Cluster (n, width) on the host, in time linear in n. Give the centres and each row's cluster.
 
-    Args:
-        points: On the host.
-        count: The number of clusters. There are fewer if there are fewer distinct points.
-        fixed: Further centres, which attract points but do not move.
-        iterations: The most updates.
-
-    Returns:
-        The centres that were fitted, and each point's cluster. Those of ``fixed`` come last.
+    There are fewer than ``count`` clusters if there are fewer distinct points.
     """
-    generator = torch.Generator().manual_seed(0)
-    fixed = points[:0].float() if fixed is None else fixed
-    size = max(min(POINTS_PER_CLUSTER * (count + len(fixed)), MOST_POINTS), count)
+    centres = _fit(points, count, points[:0].float())
+    return centres, _nearest(points, centres)[1]
+
+
+def _fit(points: Tensor, count: int, starts: Tensor) -> Tensor:
+    """k-means on a seeded sample, from ``starts`` and ``count`` more by greedy k-means++."""
+    generator, clusters = torch.Generator().manual_seed(0), count + len(starts)
+    size = max(min(POINTS_PER_CLUSTER * clusters, MOST_DISTANCES // clusters), 2 * count)
     sample = points[torch.randperm(len(points), generator=generator)[:size]].float()
-    centres = _spread_out(sample, count, fixed, generator)
-    for _ in range(iterations if len(centres) else 0):
-        all_centres = torch.cat([centres, fixed])
-        _, clusters = _nearest(sample, all_centres)
-        sums = torch.zeros_like(all_centres).index_add_(0, clusters, sample)
-        sizes = clusters.bincount(minlength=len(all_centres))[:, None]
-        moved = torch.where(sizes > 0, sums / sizes, all_centres)[: len(centres)]
-        if torch.equal(moved, centres):
-            break
-        centres = moved
-    return centres, _nearest(points, torch.cat([centres, fixed]))[1]
-
-
-def _spread_out(points: Tensor, count: int, fixed: Tensor, generator: torch.Generator) -> Tensor:
-    """Draw each centre a few times, far from the earlier ones, and keep the draw that fits best."""
-    lengths = points.square().sum(dim=1)
-    same = 1e-5 * float(lengths.max())  # Closer than this is a copy, but for rounding.
-    gaps = _nearest(points, fixed)[0] if len(fixed) else 4 * lengths.max().expand(len(points)) + 1
-    chosen: list[int] = []
-    while len(chosen) < count and (weights := gaps * (gaps > same)).any():
+    lengths = sample.square().sum(dim=1)
+    longest = float(lengths.max())
+    gaps = _nearest(sample, starts)[0] if len(starts) else torch.full_like(lengths, 4 * longest + 1)
+    drawn: list[int] = []
+    # What rounding alone parts from a centre is a copy of it.
+    while len(drawn) < count and (weights := gaps * (gaps > 1e-5 * longest)).any():
         draws = weights.multinomial(2 + int(math.log(count)), True, generator=generator)
-        distances = lengths[draws, None] + lengths - 2 * points[draws] @ points.T
+        distances = lengths[draws, None] + lengths - 2 * sample[draws] @ sample.T
         after = torch.minimum(gaps, distances.clamp(min=0))
         best = int(after.sum(dim=1).argmin())
-        chosen.append(int(draws[best]))
+        drawn.append(int(draws[best]))
         gaps = after[best]
-    return points[chosen]
+    others = torch.ones(len(sample), dtype=torch.bool)
+    others[drawn] = False
+    ordered = torch.cat([starts, sample[drawn], sample[others]])
+    return k_means(ordered, len(starts) + len(drawn), iterations=20)
 
 
 def _nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sfda._utils.errors import InputError, abbreviate
-from sfda._utils.files import as_cell, write_text
+from sfda._utils.files import as_cell
 from sfda.data.decoding import file_of
 from sfda.data.discovery import list_folder
 from sfda.data.image_set import ImageSet
@@ -21,11 +21,12 @@ NEW = "(new)"
 """After a name, it confirms that the name is no typo."""
 
 
-def write_empty_sheet(file: Path, paths: Sequence[str]) -> None:
+def empty_sheet(paths: Sequence[str]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([("path", "label"), *((as_cell(p, "./"), "") for p in paths)])
-    # Without the mark, Excel reads UTF-8 as cp1252.
-    write_text(file, ("" if text.getvalue().isascii() else "\ufeff") + text.getvalue())
+    # Without the byte order mark, Excel reads UTF-8 as cp1252.
+    encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"
+    return text.getvalue().encode(encoding, "surrogateescape")
 
 
 def read_sheet(sheet: str | Path) -> list[Row]:

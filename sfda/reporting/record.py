@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfda._utils.files import as_cell, atomic_write
-from sfda.metrics import Scores, UnknownAUROC, defined
+from sfda.metrics import Scores, UnknownAUROC, argmax_scores, defined
 from sfda.types import UNKNOWN, Outputs, Step
 
 EMBEDDINGS_FORMAT = 1
@@ -101,7 +101,10 @@ class Record:
             return {}
         auroc = UnknownAUROC(len(self.class_names), sync_on_compute=False)
         auroc.update(self[f"{prefix}unknown_score"], self["truth"])
-        return defined(self._scores(prefix).compute() | {"unknown_auroc": auroc.compute()})
+        scores = self._scores(prefix).compute() | {"unknown_auroc": auroc.compute()}
+        if f"{prefix}argmax" in self.columns:
+            scores |= argmax_scores(self[f"{prefix}argmax"], self["truth"], len(self.class_names))
+        return defined(scores)
 
     def per_class(self, prefix: str = "") -> dict[str, dict[str, Any]]:
         if not self._can_score(prefix):
