@@ -124,7 +124,7 @@ def test_rounds_keep_filled_sheets_and_pick_other_images(finished):
 
 def test_review_finds_the_images_from_another_directory(finished, monkeypatch):
     monkeypatch.chdir("d/ant")
-    assert review(FinishedRun("../../run"), 3).count == 3
+    assert review(FinishedRun("../../run"), 3).size == 3
 
 
 def test_labels_come_back_from_excel_or_as_class_folders(finished):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from sfda._utils.errors import InputError
-from sfda._utils.tables import DELIMITERS, read_lines, split_cells
+from sfda._utils.tables import DELIMITERS, read_lines, split_cells, whole_number
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ _PADDING = f"{DELIMITERS} \xa0"
 def read_names_file(path: Path) -> list[str]:
     """Read a name on each line, or names beside their indices, with or without a header."""
     lines = [line.rstrip(_PADDING) for line in read_lines(path)]
+    has_title = [bool(line) for line in lines[:3]] == [True, False, True]
     lines = [line for line in lines if line.strip(f'{_PADDING}"') and not line.startswith("# ")]
     if not lines:
         raise InputError(f"{path} holds no class names.")
@@ -28,9 +29,11 @@ def read_names_file(path: Path) -> list[str]:
         if names := _indexed_names(path, lines, delimiter):
             return names
     names = [split_cells(line.strip(_PADDING), "\0")[0] for line in lines]
-    if _TITLE.fullmatch(names[0].rstrip(":")):
-        log.warning("The first line of %s, %s, is read as a header.", path, names[0])
-        return names[1:]
+    # A header stands on the first line, or under a title and an empty line.
+    top = 1 if has_title and _TITLE.fullmatch(names[1].rstrip(":")) else 0
+    if _TITLE.fullmatch(names[top].rstrip(":")):
+        log.warning("The line %r of %s is read as a header, not as a class.", names[top], path)
+        return names[top + 1 :]
     return names
 
 
@@ -38,11 +41,16 @@ def _indexed_names(path: Path, lines: list[str], delimiter: str) -> list[str] | 
     """The names in the order of a column of numbers, if the lines have one at either end."""
     rows = [split_cells(line.strip(), delimiter) for line in lines]
     for side in (0, -1):
-        numbered = [len(row) > 1 and row[side].isdecimal() for row in rows]
+        numbered = [len(row) > 1 and whole_number(row[side]) is not None for row in rows]
         start = numbered.index(True) if any(numbered) else len(rows)
-        if start > 3 or len(rows) - start < 2 or not all(numbered[start:]):
+        if start > 3 or sum(numbered) < max(2, 0.6 * (len(rows) - start)):
             continue
-        indices = [int(row[side]) for row in rows[start:]]
+        if not all(numbered[start:]):
+            if delimiter in ": ":
+                continue
+            odd = lines[numbered.index(False, start)]
+            raise InputError(f"{path} numbers its classes, but not in the line {odd[:80]!r}.")
+        indices = [whole_number(row[side]) or 0 for row in rows[start:]]
         counts_up = sorted(indices) == list(range(min(indices), min(indices) + len(indices)))
         others = [row[1:] if side == 0 else row[:-1] for row in rows[start:]]
         if delimiter in ": ":
@@ -67,6 +75,6 @@ def _name_column(header: list[str], rows: list[list[str]], others: list[list[str
     """The column that the header calls the names; otherwise the first beside the numbers."""
     for column, title in reversed(list(enumerate(header))):
         cells = [row[column] for row in rows if column < len(row)]
-        if _TITLE.fullmatch(title) and len(cells) == len(rows) and not "".join(cells).isdecimal():
+        if _TITLE.fullmatch(title) and len(cells) == len(rows) and whole_number(cells[0]) is None:
             return cells
     return [cells[0] for cells in others]

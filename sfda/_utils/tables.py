@@ -38,7 +38,20 @@ def read_lines(path: Path) -> list[str]:
         text = _as_text(_json_rows(path))
     else:
         text = read_text(path)
-    return re.split(r"\r\n?|\n", text)
+    # A table that was copied from Markdown comes with its fences.
+    return ["" if line.startswith("```") else line for line in re.split(r"\r\n?|\n", text)]
+
+
+def whole_number(cell: str) -> int | None:
+    """An index as tables spell it; None for anything else.
+
+    >>> [whole_number(cell) for cell in ("03", "3.0", "3,00", "1.1e+01", "3.5", "-1", "1,000")]
+    [3, 3, 3, 11, None, None, None]
+    """
+    if not re.fullmatch(r"\d{1,15}(\.0+|,00?|(\.\d+)?[eE]\+\d\d)?", cell):
+        return None
+    number = float(cell.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:

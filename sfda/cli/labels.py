@@ -30,7 +30,7 @@ def _review(parser: CommandParser, args: list[str]) -> None:
     done = review(FinishedRun(options.run), options.count, options.purpose, options.labels)
     sheet = str(done.folder / SHEET)
     sheets = [*done.earlier, sheet]
-    print(f"Open {done.folder / PAGE}, label its {done.count} images, and save them as {sheet}.")
+    print(f"Open {done.folder / PAGE}, label its {done.size} images, and save them as {sheet}.")
     if options.purpose == "verdict":
         print("Then run:", shlex.join(["sfda", "verdict", options.run, *sheets]))
     else:

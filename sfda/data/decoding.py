@@ -187,4 +187,4 @@ def _with_end(path: str, side: int) -> np.ndarray | None:
     for filler in (b"", b"\x55" * 256):
         with _open(io.BytesIO(content + filler + _END_OF_JPEG), side) as image:
             pictures.append(_upright_samples(image))
-    return pictures[0] if np.array_equal(*pictures) else None
+    return pictures[0] if np.array_equal(pictures[0], pictures[1]) else None

@@ -31,6 +31,7 @@ _YES, _NO = {"1", "1.0", "true", "x"}, {"0", "0.0", "false", ""}
 _TITLE_LINES = 30
 
 Row = tuple[str, str]
+Column = tuple[str, Sequence[str]]  # Its title and its cells.
 
 
 def read_rows(file: Path, label_column: str | None = None) -> list[Row]:
@@ -40,6 +41,8 @@ def read_rows(file: Path, label_column: str | None = None) -> list[Row]:
         rows = _table_rows(file, lines, *header, label_column)
     else:
         rows = list(_plain_rows(file, lines))
+    if rows and plain_name(rows[-1][0]).rstrip(":") in ("total", "grandtotal", "sum"):
+        rows.pop()
     if not rows:
         raise InputError(f"{file} names no images.")
     return [(path.replace("\\", "/"), label) for path, label in rows]
@@ -68,10 +71,12 @@ def _find_header(lines: list[str]) -> tuple[int, str] | None:
         splits = {delimiter: split_cells(line, delimiter) for delimiter in DELIMITERS}
         with_image = [d for d, cells in splits.items() if any(map(_is_image, cells))]
         if with_image or _LINE.fullmatch(line.strip()):
-            for delimiter in with_image if above is not None and not candidates else ():
-                titles = split_cells(lines[above or 0], delimiter)
+            if above is None or candidates:
+                break
+            for delimiter in with_image:  # No title is a usual one, but the line above fits.
+                titles = split_cells(lines[above], delimiter)
                 if len(titles) == len(splits[delimiter]) > 1 and all(titles[1:]):
-                    return above or 0, delimiter
+                    return above, delimiter
             break
         for delimiter, cells in splits.items():
             titles = [plain_name(cell.lstrip("# ")) for cell in cells]
@@ -140,7 +145,7 @@ def _path_column(titles: list[str], first_row: list[str]) -> int:
 
 
 def _labels(
-    file: Path, columns: list[tuple[str, Sequence[str]]], label_column: str | None
+    file: Path, columns: Sequence[Column], label_column: str | None
 ) -> Sequence[str] | None:
     titles = [title for title, _ in columns]
     wanted = [re.escape(plain_name(label_column))] if label_column else LABEL_TITLES
@@ -169,7 +174,7 @@ def _labels(
     return None
 
 
-def _one_hot(file: Path, columns: list[tuple[str, Sequence[str]]]) -> list[str] | None:
+def _one_hot(file: Path, columns: Sequence[Column]) -> list[str] | None:
     """The titles of the marked columns, if most rows mark exactly one."""
     marks = {
         title: [cell.lower() in _YES for cell in cells]

@@ -1,12 +1,12 @@
 """What a list or table says: where its images are, and of which classes."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
 from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.tables import whole_number
 from sfda.data.benchmarks import is_visda_test
 from sfda.data.image_set import ImageSet
 from sfda.data.label_files import conflicts, read_rows
@@ -16,7 +16,6 @@ from sfda.models.class_orders import ClassOrder, class_order
 
 log = logging.getLogger(__name__)
 
-_INDEX = re.compile(r"([0-9]+)(?:[.,]0+)?")  # A table with gaps turns 3 into 3.0.
 _NO_LABEL = ("", "-1", "-1.0")
 
 
@@ -40,7 +39,11 @@ def read_list(
         log.warning(twice, file, abbreviate(clashes.values()))
         labels = [None if p in clashes else label for p, label in zip(found, labels, strict=True)]
     distinct = {label for label in labels if label is not None}
-    numbers = {label: match[1] for label in distinct if (match := _INDEX.fullmatch(label))}
+    numbers = {
+        label: label if label.isdecimal() else str(number)
+        for label in distinct
+        if (number := whole_number(label)) is not None
+    }
     words = sorted(word for word in distinct - set(numbers) if not is_placeholder(word))
     if words or not numbers:
         if numbers:

@@ -20,7 +20,7 @@ def plain_name(name: str) -> str:
     >>> plain_name("Back_Pack"), plain_name("1_1"), plain_name("-1"), plain_name("007")
     ('backpack', '1 1', '-1', '7')
     """
-    name = unicodedata.normalize("NFC", name).strip().casefold()  # macOS stores accents apart.
+    name = unicodedata.normalize("NFKC", name).strip().casefold()  # macOS stores accents apart.
     if number := re.fullmatch(r"0*([0-9]+)(?:\.0+)?", name):  # A spreadsheet respells numbers.
         return number[1]
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name))

@@ -52,7 +52,7 @@ class FinishedRun:
     def files(self) -> list[str]:
         """The images' paths from here. The run's own are from where it was started."""
         first = next(file_of(p) for p, a in zip(self.paths, self.predictions, strict=True) if a)
-        for start in ("", *self.folder.path.absolute().parents):
+        for start in ("", *map(str, self.folder.path.absolute().parents)):
             if os.path.isfile(os.path.join(start, first)):
                 return [os.path.join(start, path) for path in self.paths]
         raise InputError(f"Cannot find {first}. Go to the directory in which the run was started.")

@@ -35,7 +35,7 @@ _COPY = re.compile(r"\d{4}\.\w+")
 
 class Round(NamedTuple):
     folder: Path
-    count: int
+    size: int
     earlier: list[str]  # The filled-in sheets that this round adds to.
 
 

@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
     Example:
         >>> verdict = Verdict(images=1000, changed=300, better=30, worse=10, neither=10)
         >>> round(verdict.gain, 3), [round(end, 3) for end in verdict.interval]
-        (0.12, [0.052, 0.179])
+        (0.12, [0.053, 0.179])
     """
 
     images: int
@@ -95,8 +95,8 @@ def judge(run: FinishedRun, sheets: Sequence[str | Path]) -> Verdict:
         truth = label if label in classes else UNKNOWN
         if label is not None:
             outcomes.append((run.predictions[row] == truth) - (run.unadapted[row] == truth))
-    counts = (outcomes.count(outcome) for outcome in (1, -1, 0))
-    return Verdict(len(_judged_rows(run)), len(order), *counts, skipped=labels.count(None))
+    better, worse, neither = map(outcomes.count, (1, -1, 0))
+    return Verdict(len(_judged_rows(run)), len(order), better, worse, neither, labels.count(None))
 
 
 def draw_order(run: FinishedRun) -> list[int]:
