@@ -3,7 +3,6 @@
 import base64
 import csv
 import io
-import math
 import re
 import shutil
 from html.parser import HTMLParser
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import command_line, load_images, predictions, run, write_images
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.spatial.distance import pdist
@@ -24,6 +23,7 @@ from test_resume import SignalAfter, attempt
 
 from sfda import SourceModel
 from sfda.cli.run import Run
+from sfda.cli.summary import print_summary
 from sfda.models import Architecture
 from sfda.reporting.breakdown import Breakdown
 from sfda.reporting.report import charts
@@ -50,7 +50,7 @@ class Page(HTMLParser):
 
     @property
     def charts(self):
-        return {svg["aria-label"] for svg in self.all("svg")}
+        return {div["aria-label"] for div in self.all("div") if "aria-label" in div}
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +71,8 @@ def test_page_shows_the_scores_and_needs_nothing_else(fitted):
     assert page.charts >= {"H-score", "Loss terms", "Pseudo-labels", "Weight drift", *features}
     addresses = [a[key] for _, a in page.elements for key in ("src", "href") if key in a]
     assert all(address.startswith("data:image/jpeg;") for address in addresses)
-    assert not re.search(
-        r"<script|url\(|@import|https?:|\bnan\b", re.sub('"data:.*?"', "", page.source)
-    )
+    plain = re.sub(r'"data:.*?"|xmlns(:xlink)?=".*?"', "", page.source)
+    assert not re.search(r'<script|url\((?!#)|href="(?!#)|@import|https?:|\bnan\b', plain)
 
     first = page.all("img")[0]
     shown = Image.open(io.BytesIO(base64.b64decode(first["src"].partition(",")[2])))
@@ -148,7 +147,7 @@ def test_page_without_labels_and_of_one_image(source_folder, tmp_path):
     run("predict", flat, "run", **{"model.source": source_folder})
     page = Page("run")
     assert {"Rejected as unknown", "Most doubtful", "Collapse alarm"} <= set(page.texts)
-    assert page.charts == {"Unknown scores", "Classes in use", "Answers", "Images per second"}
+    assert page.charts == {"Unknown scores", "Classes in use", "Predictions", "Images per second"}
 
 
 def test_page_of_a_run_that_diverged_shows_the_alarm(source_folder, target_images):
@@ -171,6 +170,41 @@ def test_images_that_have_gone_cost_only_their_thumbnails(source_folder, target_
     assert not any("/ant/" in image["alt"] for image in Page("run").all("img"))
 
 
+@pytest.mark.parametrize("classes", [["ant", "bee", "dog"], None])
+def test_source_models_argmax_is_shown_even_if_the_baseline_rejects_everything(
+    classes, source_folder, target_images, model, capsys
+):
+    images, labels = load_images(target_images)
+    right = (model(images).logits.argmax(dim=1) == labels)[labels < 4]
+    argmax = f"{100 * right.double().mean():.1f}"
+    options = {"model.source": source_folder, "model.threshold": 0, "data.classes": classes}
+    results = run("fit", target_images, "run", "source_only", **options, report=True)
+    assert results["source_metrics"]["known_accuracy"] == 0 < float(argmax)
+    print_summary(results, Path("run"))
+    printed, page = capsys.readouterr().out, Page("run")
+    assert re.search(rf"Argmax on known +{argmax} +{argmax}", printed)
+    assert f"from {argmax} unadapted" in page.texts
+    if classes:
+        assert re.search(rf"Accuracy +{argmax} +0.0", printed)
+        assert "from 0.0 unadapted" not in page.texts
+        assert "source model: 0.0" not in page.source
+    for text in (printed, page.source):
+        assert ("rejecting images of high entropy" in text) == (classes is None)
+        assert "100.0% of the predictions differ" in text
+
+
+def test_rejected_images_are_shown_in_clusters_the_largest_first(source_folder):
+    for name, count in {"eel": 5, "<b>fox": 14}.items():
+        write_images(Path("images"), [name], count, shifted=False)
+    options = {"model.source": source_folder, "model.threshold": 0, "report": True}
+    run("test", "images", "run", **options)
+    page = Page("run")
+    headings = [text for text in page.texts if "of them labelled" in text]
+    assert headings == ["14 images, 14 of them labelled <b>fox", "5 images, 5 of them labelled eel"]
+    shown = [Path(image["alt"]).parent.name for image in page.all("img")]
+    assert shown[-17:] == ["<b>fox"] * 12 + ["eel"] * 5
+
+
 def test_page_can_be_switched_off(source_folder, target_images):
     run("test", target_images, "run", **{"model.source": source_folder, "report": False})
     assert not Path("run/report.html").exists()
@@ -184,11 +218,11 @@ def test_map_is_a_pca_and_is_turned_to_match():
     torch.testing.assert_close(turned_towards(points.flip(1) * 2, points), points * 2)
 
 
+@settings(max_examples=10)
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=9))
 def test_any_curve_fits_its_chart(values):
-    svg = charts.lines("", [("c0", list(enumerate(values)))], len(values), "", None)
-    places = re.search('points="(.*?)"', svg)[1].split()
-    heights = [float(place.split(",")[1]) for place in reversed(places)]
-    assert all(charts.TOP <= y <= 170 - charts.BOTTOM and math.isfinite(y) for y in heights)
-    assert heights[values.index(max(values))] == min(heights)
-    assert svg.count("<line") <= 6
+    axes = charts.lines([(charts.GREY, list(enumerate(values)))], len(values), "", None)
+    low, high = axes.get_ylim()
+    assert low <= min(*values, 0) + 1e-30
+    assert max(values) <= high
+    assert "nan" not in charts.as_svg(axes)

@@ -182,7 +182,7 @@ def test_tables_agree_with_the_results_and_no_image_leaves(fitted):
     per_class = classes.rename(columns={"images": "n"})[["n", "accuracy"]].to_dict("index")
     assert per_class == results["per_class"]
     confusion = logged.table("final/confusion_table")
-    right = confusion.images[confusion.truth == confusion.answer].sum()
+    right = confusion.images[confusion.truth == confusion.prediction].sum()
     assert right / confusion.images.sum() == pytest.approx(results["metrics"]["accuracy"])
     histogram = logged.table("final/unknown_scores_table").groupby("group").images.sum()
     assert histogram.to_dict() == {"known classes": 40, "new classes": 13}

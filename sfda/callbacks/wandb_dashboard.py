@@ -28,7 +28,7 @@ CHARTS = {
     "final/confusion": (
         "wandb/confusion_matrix/v1",
         "Confusion matrix",
-        {"Actual": "truth", "Predicted": "answer", "nPredictions": "images"},
+        {"Actual": "truth", "Predicted": "prediction", "nPredictions": "images"},
     ),
     "final/unknown_scores": (
         "wandb/line/v0",
@@ -120,7 +120,7 @@ class WandbDashboard(StepCallback):
                 yield key, wandb.plot_table(chart, content, fields, {"title": title})
         if self.options.images:
             for title, examples in breakdown.gallery().items():
-                pictures = [wandb.Image(e.thumbnail, caption=e.answer) for e in examples]
+                pictures = [wandb.Image(e.thumbnail, caption=e.prediction) for e in examples]
                 yield f"examples/{title.lower().replace(' ', '_')}", pictures
             if (report := self.writer.folder.report).exists():
                 yield "examples/report", wandb.Html(report.read_text("utf-8"), inject=False)

@@ -8,19 +8,18 @@ from rich.console import Console
 from rich.table import Table
 
 from sfda.reporting.health import ADVICE, alarm_line
-from sfda.reporting.panels import PROTOCOLS, SCORES, caveats
+from sfda.reporting.label_notes import label_notes
+from sfda.reporting.panels import PROTOCOLS, SCORES, baseline_notes, caveats, shown_scores
 from sfda.reporting.run_folder import headline
 
 
 def print_summary(results: dict[str, Any], folder: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    headings = {
-        "source_metrics": "Source",
-        "metrics": PROTOCOLS[results["protocol"]],
-        "source_holdout": "Source, held out",
-        "holdout": "Held out",
-    }
-    if columns := {name: results[key] for key, name in headings.items() if results.get(key)}:
+    own, source = shown_scores(results, "metrics")
+    held, source_held = shown_scores(results, "holdout")
+    columns = {"Source": source, PROTOCOLS[results["protocol"]]: own}
+    columns |= {"Source, held out": source_held, "Held out": held}
+    if columns := {name: scores for name, scores in columns.items() if scores}:
         table = Table("%", box=box.SIMPLE_HEAD)
         for name in columns:
             table.add_column(name, justify="right")
@@ -30,9 +29,11 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
                 table.add_row(label, *cells)
         console.print(table)
     for name, scores in results.get("per_domain", {}).items():
-        _print_domain(console, name, scores)
+        _print_domain(console, name, *shown_scores(scores, "metrics"))
     speed, unknown = results["speed"]["images_per_second"], results["share_unknown"]
     console.print(f"{results['n_samples']} images, {unknown:.0%} unknown, {speed:.0f} per second.")
+    for note in [*baseline_notes(results), *label_notes(results)]:
+        console.print(note)
     for note in caveats(results):
         console.print(note, style="yellow")
     if results["health"]["alarm"]:
@@ -40,8 +41,9 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
     console.print(f"Results are in {folder}")
 
 
-def _print_domain(console: Console, name: str, scores: dict[str, Any]) -> None:
-    own, source = scores["metrics"], scores.get("source_metrics")
+def _print_domain(console: Console, name: str, own: dict, source: dict) -> None:
     if (key := headline(own)) in own:
         before = f" (source {100 * source[key]:.1f})" if source else ""
+        if key == "h_score" and "argmax_accuracy" in source:
+            before = f"{before[:-1]}, its argmax on known {100 * source['argmax_accuracy']:.1f})"
         console.print(f"{name}: {SCORES[key]} {100 * own[key]:.1f}{before}")

@@ -1,28 +1,34 @@
-"""Small charts as inline SVG. Their colours and fonts are in page.css."""
+"""The page's charts, as inline SVG whose colours suit a light and a dark background."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
-from markupsafe import Markup, escape
+import numpy as np
+from markupsafe import Markup
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-WIDTH = 320
-LEFT, RIGHT, TOP, BOTTOM = 40, 14, 8, 22
+COLOURS = ["#2f74e0", "#ee8420", "#17a578", "#d8425a", "#8f62d6",
+           "#97643c", "#e883c4", "#b5b523", "#35bfe0", "#4c6b1f"]  # fmt: skip
+GREY, FAINT, RED = "#8892a2", "#8892a266", "#e0404f"
+STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 8,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.linewidth": 0,
+    "grid.color": GREY,
+    "grid.alpha": 0.25,
+    **{f"{axis}tick.color": GREY for axis in "xy"},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+}
 MOST_POINTS = 400
 
 Points = Sequence[tuple[float, float]]
-
-
-def tag(name: str, *children: object, **attributes: object) -> Markup:
-    """An element. Text among its children and attributes is escaped.
-
-    >>> print(tag("text", "<b>", x=1.234, class_="a"))
-    <text x="1.2" class="a">&lt;b&gt;</text>
-    """
-    values = (f"{v:.1f}" if isinstance(v, float) else escape(v) for v in attributes.values())
-    names = (key.rstrip("_").replace("_", "-") for key in attributes)
-    listed = "".join(f' {key}="{value}"' for key, value in zip(names, values, strict=True))
-    return Markup(f"<{name}{listed}>{''.join(map(escape, children))}</{name}>")
 
 
 def short(value: float) -> str:
@@ -38,92 +44,62 @@ def short(value: float) -> str:
     return f"{value:g}"
 
 
-def ticks(low: float, high: float) -> list[float]:
-    """Round numbers that span [low, high] in five steps or fewer.
-
-    >>> ticks(3, 17)
-    [0, 5, 10, 15, 20]
-    """
-    if high - low <= 1e-6 * max(abs(low), abs(high), 1e-24):
-        low, high = (min(low, 0), max(high, 0)) if abs(high) > 1e-24 else (0, 1)
-    unit = 10 ** math.floor(math.log10((high - low) / 4))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / 4 <= unit * factor)
-    return [step * i for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
-
-
-@dataclass(frozen=True)
-class Frame:
-    """Axes: x runs from 0 to ``end``, and y over its ``levels``."""
-
-    end: float
-    levels: Sequence[float]
-    unit: str = ""
-    height: int = 170
-
-    def x(self, value: float) -> float:
-        return LEFT + (WIDTH - LEFT - RIGHT) * value / self.end
-
-    def y(self, value: float) -> float:
-        low, high = self.levels[0], self.levels[-1]
-        return TOP + (self.height - TOP - BOTTOM) * (high - value) / (high - low)
-
-    def draw(self, title: str, marks: Iterable[Markup]) -> Markup:
-        axes = []
-        for level in self.levels:
-            y = self.y(level)
-            axes.append(tag("line", x1=LEFT, x2=WIDTH - RIGHT, y1=y, y2=y, class_="grid"))
-            axes.append(tag("text", short(level) + self.unit, x=LEFT - 6, y=y + 3, class_="end"))
-        places = (x for x in ticks(0, self.end) if x <= self.end)
-        below = self.height - 6
-        axes += [tag("text", short(x), x=self.x(x), y=below, class_="middle") for x in places]
-        return _svg(title, WIDTH, self.height, [*axes, *marks])
+def lines(series: Sequence[tuple[str, Points]], end: float, unit: str, alarm: float | None) -> Axes:
+    """Curves, each with its colour, and a red line at ``alarm``. A grey curve is dashed."""
+    with _chart(1.7, unit) as axes:
+        for colour, points in reversed(series):
+            x, y = np.array(points[:: -(len(points) // MOST_POINTS + 1)]).T
+            axes.plot(x, y, "o--" if colour == GREY else "o-", color=colour, markevery=[0], ms=3)
+        if alarm is not None:
+            axes.axvline(alarm, color=RED)
+        if not unit:
+            axes.update_datalim([(0, 0)])
+        axes.set_xlim(0, 1.02 * end)
+    return axes
 
 
-def lines(
-    title: str, series: Sequence[tuple[str, Points]], end: float, unit: str, alarm: float | None
-) -> Markup:
-    """Curves, each with its CSS class, and a red line at ``alarm``."""
-    values = [y for _, points in series for _, y in points]
-    low, high = min(values), max(values)
-    frame = Frame(end, ticks(low if unit else min(low, 0), high), unit)
-    marks = []
-    for style, points in reversed(series):
-        stride = math.ceil(len(points) / MOST_POINTS)
-        places = [(frame.x(x), frame.y(y)) for x, y in points[::-stride]]
-        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
-        marks.append(tag("polyline", points=path, class_=style))
-        marks.append(tag("circle", cx=places[0][0], cy=places[0][1], r=2.6, class_=style))
-    if alarm is not None:
-        x = frame.x(alarm)
-        marks.append(tag("line", x1=x, x2=x, y1=TOP, y2=frame.height - BOTTOM, class_="alarm"))
-    return frame.draw(title, marks)
+def histograms(groups: Sequence[tuple[str, Sequence[int]]]) -> Axes:
+    """Counts in equal bins over [0, 1], laid over each other, each with its colour."""
+    with _chart(3.2) as axes:
+        for colour, counts in groups:
+            edges = np.linspace(0, 1, len(counts) + 1)
+            axes.stairs(counts, edges, fill=True, color=colour, alpha=0.62)
+    return axes
 
 
-def histograms(title: str, groups: Sequence[tuple[str, Sequence[int]]]) -> Markup:
-    """Counts in equal bins over [0, 1], laid over each other, each with its CSS class."""
-    frame = Frame(1, ticks(0, max(4, *(max(counts) for _, counts in groups))), height=WIDTH)
-    marks = []
-    for style, counts in groups:
-        for place, count in enumerate(counts):
-            left, right = (frame.x(edge / len(counts)) for edge in (place, place + 1))
-            size = {"width": right - left - 1, "height": frame.y(0) - frame.y(count)}
-            marks.append(tag("rect", x=left, y=frame.y(count), class_=f"bin {style}", **size))
-    return frame.draw(title, marks)
+def scatter(points: np.ndarray, colours: Sequence[str]) -> Axes:
+    """Dots on equal scales, each with its colour. Grey ones are hollow, and lie below the rest."""
+    with _chart(3.2) as axes:
+        for colour in sorted(set(colours), key=lambda colour: (colour in COLOURS, colour)):
+            x, y = points[np.array(colours) == colour].T
+            axes.plot(x, y, "o", color=colour, ms=3.5, mfc="none" if colour == GREY else colour)
+        # The floor keeps features that have collapsed to a point from being blown up to a cloud.
+        reach = 0.53 * max(0.5, np.ptp(points, axis=0).max())
+        x, y = (points.min(axis=0) + points.max(axis=0)) / 2
+        axes.set(position=(0, 0, 1, 1), xlim=(x - reach, x + reach), ylim=(y - reach, y + reach))
+        axes.set_axis_off()
+    return axes
 
 
-def scatter(title: str, points: Points, styles: Sequence[str], side: int = 320) -> Markup:
-    """Dots on equal scales, each with its CSS class."""
-    columns = list(zip(*points, strict=True))
-    centre_x, centre_y = ((min(values) + max(values)) / 2 for values in columns)
-    # The floor keeps features that have collapsed to a point from being blown up to a cloud.
-    scale = (side - 16) / max(0.5, *(max(values) - min(values) for values in columns))
-    places = (((x - centre_x) * scale, (centre_y - y) * scale) for x, y in points)
-    dots = [
-        tag("circle", cx=side / 2 + x, cy=side / 2 + y, r=2.8, class_=f"dot {style}")
-        for (x, y), style in zip(places, styles, strict=True)
-    ]
-    return _svg(title, side, side, dots)
+def as_svg(axes: Axes) -> Markup:
+    """The chart as an element. It holds numbers only, never a user's text."""
+    text = io.StringIO()
+    with _our_style():
+        axes.figure.savefig(text, format="svg", transparent=True)  # type: ignore[union-attr]
+    svg = text.getvalue()
+    return Markup(re.sub(r"(?s)<metadata>.*?</metadata>", "", svg[svg.index("<svg") :]))
 
 
-def _svg(title: str, width: int, height: int, marks: Iterable[Markup]) -> Markup:
-    return tag("svg", *marks, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+@contextmanager
+def _chart(height: float, unit: str = "") -> Iterator[Axes]:
+    with _our_style():
+        margin = 0.22 / height
+        axes = Figure((3.2, height)).add_axes((0.14, margin, 0.82, 0.96 - margin))
+        for axis, suffix in [(axes.xaxis, ""), (axes.yaxis, unit)]:
+            axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axis.set_major_formatter(lambda value, _, suffix=suffix: short(value) + suffix)
+        yield axes
+
+
+def _our_style() -> AbstractContextManager[None]:
+    return style.context(STYLE, after_reset=True)  # Whatever the user's matplotlibrc says.

@@ -10,34 +10,45 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-from markupsafe import Markup
+from matplotlib.axes import Axes
 from PIL import Image
 
 from sfda._utils.files import atomic_write
 from sfda.adapter import Adapter
 from sfda.reporting.breakdown import Breakdown
 from sfda.reporting.health import ADVICE, alarm_line
-from sfda.reporting.panels import PROTOCOLS, SCORES, SECTIONS, SOURCE, Panel, caveats
+from sfda.reporting.label_notes import label_notes
+from sfda.reporting.panels import (
+    PROTOCOLS,
+    SCORES,
+    SECTIONS,
+    SOURCE,
+    Panel,
+    baseline_notes,
+    caveats,
+    shown_scores,
+)
 from sfda.reporting.report import charts
+from sfda.reporting.report.charts import COLOURS, FAINT, GREY
 from sfda.reporting.report.features import FeatureSample
 from sfda.reporting.run_folder import RunFolder
 from sfda.types import NO_LABEL, UNKNOWN
 
-COLOURS = [f"c{index}" for index in range(10)]  # The classes that page.css colours.
 LARGEST_MATRIX = 16  # Beyond it, the page lists the worst classes and the commonest mistakes.
 
 
 class Key(NamedTuple):
     """An entry of a legend."""
 
-    style: str
+    colour: str
     label: str
     value: str = ""
+    hollow: bool = False
 
 
 class Figure(NamedTuple):
     title: str
-    svg: Markup
+    chart: Axes
     legend: list[Key]
     note: str = ""
 
@@ -52,6 +63,9 @@ def write_report(
 ) -> None:
     """Write the page of a run whose config is in ``folder``."""
     alarm_at = results["health"]["alarm_at"]
+    if "unknown_accuracy" not in results["metrics"]:  # The source model counts by its argmax.
+        rejecting = ("source/accuracy", "source/known_accuracy")
+        curves = [{k: v for k, v in row.items() if k not in rejecting} for row in curves]
     sections = {
         name: [figure for panel in panels if (figure := _curves(panel, curves, alarm_at))]
         for name, panels in SECTIONS.items()
@@ -61,6 +75,8 @@ def write_report(
         name=folder.path.resolve().name,
         facts=_facts(adapter),
         notes=caveats(results),
+        score_notes=[*baseline_notes(results), *label_notes(results)],
+        shown_scores=shown_scores,
         results=results,
         protocol=PROTOCOLS[results["protocol"]],
         alarm=f"{alarm_line(results['health'])} {ADVICE}" if alarm_at else None,
@@ -70,9 +86,10 @@ def write_report(
         histogram=_histogram(breakdown),
         classes=classes,
         largest=LARGEST_MATRIX,
-        matrix={(truth, answer): count for truth, answer, count in confusions},
+        matrix={(truth, predicted): count for truth, predicted, count in confusions},
         mistakes=[row for row in confusions if row[0] != row[1]],
         gallery=breakdown.gallery(),
+        clusters=breakdown.clusters(),
         config=folder.config.read_text("utf-8") if folder.config.exists() else "",
     )
     with atomic_write(folder.report) as file:
@@ -85,7 +102,7 @@ def _facts(adapter: Adapter) -> dict[str, str]:
     if adapter.plan.trains:
         facts["Pseudo-labels"] = type(adapter.pseudo_labeler).__name__
         facts["Loss"] = " + ".join(adapter.losses)
-        facts["Trains"] = f"{method.trainable}, at a rate of {method.lr:g}"
+        facts["Trains"] = f"{method.trainable}, at a learning rate of {method.lr:g}"
     return facts | {"Predictor": type(adapter.predictor).__name__, "Norm statistics": method.norm}
 
 
@@ -97,22 +114,24 @@ def _curves(panel: Panel, rows: Sequence[dict[str, float]], alarm_at: int | None
         for key in logged:
             if key == wanted or (wanted.endswith("/") and key.startswith(wanted)):
                 points = [(row["samples"], factor * row[key]) for row in rows if key in row]
-                style, last = "source" if label == SOURCE else next(colours), points[-1][1]
-                series.append((style, points))
+                colour, last = GREY if label == SOURCE else next(colours), points[-1][1]
+                series.append((colour, points))
                 value = f"{last:.1f}%" if panel.shares else charts.short(last)
-                legend.append(Key(style, label or key.removeprefix(wanted), value))
+                legend.append(Key(colour, label or key.removeprefix(wanted), value))
     if not series:
         return None
-    svg = charts.lines(panel.title, series, rows[-1]["samples"], unit, alarm_at)
-    return Figure(panel.title, svg, legend, panel.note)
+    chart = charts.lines(series, rows[-1]["samples"], unit, alarm_at)
+    return Figure(panel.title, chart, legend, panel.note)
 
 
 def _histogram(breakdown: Breakdown) -> Figure:
     groups = breakdown.histograms()
-    styles = {"new classes": "c1", "rejected": "c1", "unlabelled": "other"}
-    legend = [Key(styles.get(name, "c0"), name, f"{sum(n):,}") for name, n in groups.items()]
-    svg = charts.histograms("Unknown scores", [(key.style, groups[key.label]) for key in legend])
-    return Figure("Unknown scores", svg, legend, "Images by score. Higher is more likely unknown.")
+    colours = {"new classes": COLOURS[1], "rejected": COLOURS[1], "unlabelled": GREY}
+    legend = [Key(colours.get(name, COLOURS[0]), name, f"{sum(n):,}") for name, n in groups.items()]
+    chart = charts.histograms([(key.colour, groups[key.label]) for key in legend])
+    return Figure(
+        "Unknown scores", chart, legend, "Images by score. Higher is more likely unknown."
+    )
 
 
 def _feature_maps(features: FeatureSample, breakdown: Breakdown, protocol: str) -> Iterator[Figure]:
@@ -121,23 +140,23 @@ def _feature_maps(features: FeatureSample, breakdown: Breakdown, protocol: str) 
     labels = breakdown.record.columns[column].cpu()[ids].clamp(max=breakdown.unknown).tolist()
     counts = Counter(label for label in labels if NO_LABEL < label < breakdown.unknown)
     coloured = sorted(label for label, _ in counts.most_common(len(COLOURS)))
-    keys = {c: Key(style, breakdown.names[c]) for c, style in zip(coloured, COLOURS, strict=False)}
-    keys[breakdown.unknown] = Key("hollow", UNKNOWN)
-    other = Key("other", "others")
+    keys = {
+        c: Key(colour, breakdown.names[c]) for c, colour in zip(coloured, COLOURS, strict=False)
+    }
+    keys[breakdown.unknown] = Key(GREY, UNKNOWN, hollow=True)
+    other = Key(FAINT, "others")
     shown = [keys.get(label, other) for label in labels]
     legend = [key for key in (*keys.values(), other) if key in shown]
     titles = {"before": "Features of the source model", "after": "Features after adaptation"}
     for name, points in maps.items():
         title = titles[name] if len(maps) == 2 or name == "before" else "Features"
         note = f"The first two principal components for {len(ids)} images, coloured by their "
-        note += "true class." if breakdown.labelled else "answer."
+        note += "true class." if breakdown.labelled else "prediction."
         if name == "after" and len(maps) == 2:
-            moment = "when they were answered" if protocol == "online" else "in the final model"
+            moment = "when they were predicted" if protocol == "online" else "in the final model"
             note = f"The same images, {moment}."
-        # The coloured dots go last, so that they lie on top.
-        dots = sorted(zip(points.tolist(), shown, strict=True), key=lambda d: d[1].style in COLOURS)
-        svg = charts.scatter(title, [point for point, _ in dots], [key.style for _, key in dots])
-        yield Figure(title, svg, legend, note)
+        chart = charts.scatter(points.numpy(), [key.colour for key in shown])
+        yield Figure(title, chart, legend, note)
 
 
 def _data_address(image: Image.Image) -> str:
@@ -156,6 +175,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "svg": charts.as_svg,
         "data_address": _data_address,
         "percent": lambda share: f"{100 * share:.1f}",
         "whole": "{:,.0f}".format,
