@@ -22,8 +22,8 @@ from sfda import Adapter, presets
 from sfda._utils.errors import InputError
 from sfda.callbacks import WandbDashboard
 from sfda.cli.run import Run
-from sfda.experiments import sweep, sweep_runner
-from sfda.experiments.sweep_file import shard
+from sfda.experiments import report, sweep, sweep_runner
+from sfda.experiments.sweep_file import read_sweep, shard
 from sfda.modules import ImageDataModule
 
 SHIPPED = sorted((presets.CONFIGS / "sweeps").glob("*.yaml"))
