@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow gpu-check bench format
+.PHONY: demo test test-slow test-oldest docs gpu-check bench format
 
 demo: $(BIN)/sfda
 	$(BIN)/sfda demo --run_dir runs/demo
@@ -16,6 +16,15 @@ test: $(BIN)/sfda
 
 test-slow: $(BIN)/sfda
 	$(BIN)/pytest -m slow
+
+# The quick tests in a second environment, with each dependency at its declared lower bound.
+test-oldest: $(BIN)/sfda
+	$(BIN)/uv venv --clear --python $(BIN)/python $(VENV)-oldest
+	$(BIN)/uv pip install --python $(VENV)-oldest --resolution lowest-direct --editable '.[test]'
+	$(VENV)-oldest/bin/pytest -n 2
+
+docs: $(BIN)/sfda
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 gpu-check: $(BIN)/sfda
 	$(BIN)/pytest -m gpu --show-capture=stdout -rP
