@@ -92,7 +92,8 @@ class FinishedRun:
                 return facts["class_names"], content.get_tensor("embeddings")
         except (OSError, SafetensorError) as error:
             raise InputError(
-                f"{file} is missing or damaged. Repeat the run with --overwrite to write it."
+                f"{file} is missing or damaged. Any run on a source model writes it: "
+                "repeat that run with --overwrite."
             ) from error
 
 
