@@ -1,5 +1,6 @@
 """The adaptation step, and the ``Adapter`` that runs it with or without a Trainer."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -16,12 +17,14 @@ from sfda._utils.counting import Counting
 from sfda._utils.errors import InputError
 from sfda._utils.files import atomic_write, check_archive, check_format
 from sfda._utils.lock import Lock
+from sfda._utils.pickling import allow_pickling
 from sfda._utils.randomness import SampleRng, seeded
 from sfda._utils.ranks import Ranks
 from sfda.component import Component, Memory, components_in
 from sfda.engine import storage
 from sfda.engine.baseline import baseline_for
 from sfda.engine.guards import finite_rows, tidy_labels, tidy_prediction
+from sfda.engine.inputs import Images, resized_batch
 from sfda.engine.objective import Objective
 from sfda.engine.optimization import Optimization
 from sfda.engine.plan import Plan
@@ -30,7 +33,6 @@ from sfda.engine.wiring import Wiring
 from sfda.method import Method
 from sfda.models import SourceModel
 from sfda.models.folder import load_strictly
-from sfda.models.preprocessing import check_images
 from sfda.models.tapered import normalization_for
 from sfda.models.weights import read_checkpoint
 from sfda.predictors import EntropyPredictor, Predictor
@@ -41,6 +43,8 @@ Optimize = Callable[[Tensor], bool]
 """Makes an update from a loss, and tells whether it was finite and therefore made."""
 
 STATE_FORMAT = 1
+
+log = logging.getLogger(__name__)
 
 
 class Adapter(Counting):
@@ -69,7 +73,7 @@ class Adapter(Counting):
         self,
         model: SourceModel,
         *,
-        in_place: bool = True,
+        in_place: bool = False,
         seed: int = 0,
         num_samples: int | None = None,
         score_source: bool = False,
@@ -83,12 +87,21 @@ class Adapter(Counting):
         self.method, self.seed, self.ranks = Method(**options), seed, ranks or Ranks()
         self.arrivals, self._lock = 0, Lock()
         self._start: dict[str, Any] | None = None
+        self._notice: str | None = None  # For the first step.
         with torch.inference_mode(False), seeded(seed):
             self.model = model if in_place else deepcopy(model)
             self._assemble(self.method, num_samples, score_source)
 
-    def step(self, images: Any) -> Prediction:
-        """Predict (batch, 3, H, W) images, uint8 or float in [0, 1], and then adapt to them."""
+    def step(self, images: Images) -> Prediction:
+        """Predict images, and then adapt to them.
+
+        Args:
+            images: One image or a list, of any sizes: paths, PIL images, arrays (H, W, channels)
+                or tensors (3, H, W). The last two may be batches, and are uint8 or in [0, 1].
+        """
+        if self._notice:
+            log.warning(self._notice)
+            self._notice = None
         with self._lock, torch.inference_mode(False):
             batch = self.as_batch(images)
             self.mark_start()
@@ -124,7 +137,8 @@ class Adapter(Counting):
     def _label(self, outputs: Outputs) -> PseudoLabels:
         pseudo = tidy_labels(self.pseudo_labeler(outputs), outputs, self.pseudo_labeler)
         for weighting in self.weightings.values():
-            pseudo = replace(pseudo, weights=pseudo.weights * weighting(outputs, pseudo))
+            weighted = replace(pseudo, weights=pseudo.weights * weighting(outputs, pseudo))
+            pseudo = tidy_labels(weighted, outputs, weighting)
         return pseudo
 
     @torch.enable_grad()
@@ -138,7 +152,7 @@ class Adapter(Counting):
         runner.store_statistics()
         return {name: term.detach() for name, term in terms.items()}, "made"
 
-    def predict(self, images: Any) -> Prediction:
+    def predict(self, images: Images) -> Prediction:
         """Predict without adapting. An image gets the same answer alone as in any batch."""
         return self.infer(self.as_batch(images)).prediction
 
@@ -205,11 +219,18 @@ class Adapter(Counting):
             network: The folder's network, if it is a custom one.
             **options: Other options of the constructor, such as ``threshold``.
         """
-        folder, model = Path(folder), model or SourceModel.load(folder, network)
+        if model is None:
+            model, options = SourceModel.load(folder, network), options | {"in_place": True}
+        folder = Path(folder)
         stored = storage.stored_options(folder, predictor)
         adapter = cls(model, **options | (stored or {"predictor": predictor}))
         if stored:
             storage.load_state(folder, adapter.predictor, adapter.named_memories)
+        if not adapter.plan.trains and adapter.method.norm == "frozen":
+            adapter._notice = (
+                "A model folder holds no method, so `step` leaves the network as it is. To carry "
+                "on adapting, use Adapter.from_preset with the source model, and then load_state."
+            )
         return adapter
 
     def save(self, folder: str | PathLike[str], overwrite: bool = False) -> None:
@@ -245,15 +266,19 @@ class Adapter(Counting):
         self.mark_start()
         self._load(state, path)
 
-    def as_batch(self, images: object, labels: Tensor | None = None) -> Batch:
+    def as_batch(self, images: Images, labels: Tensor | None = None) -> Batch:
         """Number and resize images that come from outside, as the next to arrive."""
-        resized = self.model.preprocessing.resize(check_images(images))
+        resized = resized_batch(images, self.model.preprocessing)
         ids = self.arrivals + torch.arange(len(resized))
         return Batch(resized, ids, labels).to(self.model.device)
 
     @property
     def named_memories(self) -> dict[str, Memory]:
         return cast(dict[str, Memory], dict(self.memories.items()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        allow_pickling(self)
+        return super().__getstate__()
 
     def _assemble(self, method: Method, num_samples: int | None, score_source: bool) -> None:
         """Set the method's components up around the model."""

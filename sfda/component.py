@@ -15,6 +15,9 @@ from sfda.types import Batch, Outputs, PseudoLabels
 
 M = TypeVar("M", bound="Memory")
 
+FEWEST_MEMBERS = 5
+"""A mean over fewer images is too near one of them to go into a model folder."""
+
 
 class MemoryLookup(Protocol):
     def __call__(self, name: str, kind: type[M], default: Callable[[], M] | None = None) -> M:
@@ -136,6 +139,14 @@ class Component(nn.Module):
 
     def after_step(self, student: SourceModel) -> None:
         """Follow the student, whether or not this batch moved it."""
+
+    def forget_images(self) -> str | None:
+        """Drop all state that tells of single images. A copy is called, for a model folder.
+
+        Returns:
+            What was dropped, if anything, for a warning.
+        """
+        return None
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Report a scalar for this batch. It appears in ``Step.logged`` and a Trainer's loggers."""

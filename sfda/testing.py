@@ -3,6 +3,8 @@
 import inspect
 import pkgutil
 from collections.abc import Callable
+from copy import deepcopy
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +25,13 @@ from sfda.types import Batch, Outputs, PseudoLabels, Step
 Make = Callable[[], Component]
 
 CLASSES, BATCH, SAMPLES = 4, 16, 49
+ROLES: dict[type[Component], str] = {
+    PseudoLabeler: "pseudo_labeler",
+    Loss: "loss",
+    Weighting: "weightings",
+    Predictor: "predictor",
+    Memory: "memories",
+}
 
 
 def discover() -> list[type[Component]]:
@@ -40,26 +49,39 @@ def check_component(make: Make) -> None:
     """Run a component inside the real step, and raise AssertionError where it breaks the contract.
 
     - It stays finite on saturated logits, on a batch of one, and with nothing selected.
+    - It leaves the outputs that it reads unchanged.
     - All that it remembers is in its ``state_dict``.
+    - What it declares to save work (``preselect``, ``rows``) changes no gradient.
     - A loss term alone moves the model's weights.
-    - A predictor gives an image the same answer alone as in a batch.
+    - A predictor gives valid labels and scores, the same for an image alone as in a batch. It
+      changes no state in ``forward``, never rejects at a threshold of 1, and can be saved.
 
     Args:
         make: Gives a new instance; a class will do.
     """
-    for case, logit_scale, selects in [
-        ("ordinary batches", 5.0, True),
-        ("saturated logits", 1e5, True),
-        ("an empty selection", 5.0, False),
-    ]:
-        adapter = _adapter(make, logit_scale, selects)
-        for batch in _batches():
-            _expect_finite(adapter, _step(adapter, batch), case, len(batch.ids))
-    _check_state(make)
-    if isinstance(make(), Loss):
-        _check_loss(make)
-    if isinstance(make(), Predictor):
-        _check_predictor(make)
+    component = make()
+    roles = ", ".join(base.__name__ for base in ROLES)
+    _expect(isinstance(component, tuple(ROLES)), f"{component!r} is none of {roles}.")
+    checks: dict[str, Callable[[Make], None]] = {
+        "on ordinary batches": _check_steps,
+        "on saturated logits": partial(_check_steps, logit_scale=1e5),
+        "on an empty selection": partial(_check_steps, selects=False),
+        "after its state_dict is loaded": _check_state,
+    }
+    if isinstance(component, PseudoLabeler | Loss):
+        checks["with its shortcuts turned off"] = _check_shortcuts
+    if isinstance(component, Loss):
+        checks["as the only loss term"] = _check_moves
+        checks["beside another term, on an empty selection"] = _check_empty_selection
+    if isinstance(component, Predictor):
+        checks["when frozen"] = _check_frozen
+        checks["at a threshold of 1"] = _check_threshold
+    for case, check in checks.items():
+        try:
+            check(make)
+        except Exception as error:
+            cause = error if type(error) is AssertionError else f"{type(error).__name__}: {error}"
+            raise AssertionError(f"{type(component).__name__} fails {case}. {cause}") from error
 
 
 class _Script(PseudoLabeler):
@@ -74,36 +96,38 @@ class _Script(PseudoLabeler):
             task.memory("tested", Memory)
 
     def forward(self, outputs: Outputs) -> PseudoLabels:
-        return PseudoLabels(outputs.ids % (CLASSES + 1), (outputs.ids % 7 < 6) & self.selects)
+        return PseudoLabels(outputs.ids % (CLASSES + 1), self.preselect(outputs.ids, None))
+
+    def preselect(self, ids: Tensor, teacher: Outputs | None) -> Tensor:
+        return (ids % 7 < 6) & self.selects
 
 
-def _adapter(make: Make, logit_scale: float = 5.0, selects: bool = True) -> Adapter:
-    component = make()
+@cache
+def _model(logit_scale: float) -> SourceModel:
     with seeded(0), torch.no_grad():
         architecture = Architecture("small_cnn", bottleneck=32, weight_norm=False)
         model = SourceModel.create(architecture, list("abcd"), image_size=8)
         model.get_parameter("bottleneck.0.weight").mul_(30)  # Features of about unit size.
         model.head.weight.mul_(logit_scale)
         model.prototypes = torch.randn(CLASSES, model.feature_dim)
-    options: dict[str, Any] = {
+    return model
+
+
+def _adapter(make: Make, logit_scale: float = 5.0, selects: bool = True, **options: Any) -> Adapter:
+    component = make()
+    role = next(name for base, name in ROLES.items() if isinstance(component, base))
+    options |= {
         "pseudo_labeler": _Script(selects, asks=isinstance(component, Memory)),
         "loss": CrossEntropyLoss(),
+        role: {"tested": component} if role in ("weightings", "memories") else component,
     }
-    roles: dict[type, dict[str, Any]] = {
-        PseudoLabeler: {"pseudo_labeler": component},
-        Loss: {"loss": component},
-        Weighting: {"weightings": {"tested": component}},
-        Predictor: {"predictor": component},
-        Memory: {"memories": {"tested": component}},
-    }
-    options |= next(role for base, role in roles.items() if isinstance(component, base))
+    settings: dict[str, Any] = {"offline": True, "lr": 0.01, "clip_norm": 1.0, "score_source": True}
     adapter = Adapter(
-        model, in_place=True, num_samples=SAMPLES, offline=True, lr=0.01, clip_norm=1.0, **options
+        _model(logit_scale), in_place=False, num_samples=SAMPLES, **settings, **options
     )
     with torch.no_grad():  # Away from any copy, so that a pull towards one has a gradient.
-        model.get_parameter("bottleneck.0.weight").mul_(1.1)
-    if adapter.surveyors(0):
-        adapter.survey(adapter.look_over(_batches()), epoch=0, progress=0.0)
+        adapter.model.get_parameter("bottleneck.0.weight").mul_(1.1)
+    adapter.survey(adapter.look_over(_batches()), epoch=0, progress=0.0)
     return adapter
 
 
@@ -125,12 +149,27 @@ def _expect(holds: object, failure: str) -> None:
         raise AssertionError(failure)
 
 
-def _expect_finite(adapter: Adapter, step: Step, case: str, size: int) -> None:
-    values = [*step.prediction, *adapter.state_dict().values()]
-    if step.pseudo is not None:
-        values += [step.pseudo.weights, step.pseudo.distribution(CLASSES)]
-    finite = step.update != "non-finite" and all(value.isfinite().all() for value in values)
-    _expect(finite, f"Not finite on {case}, in a batch of {size}.")
+def _check_steps(make: Make, logit_scale: float = 5.0, selects: bool = True) -> None:
+    adapter = _adapter(make, logit_scale, selects)
+    for batch in _batches():
+        with torch.no_grad():
+            logits, features, _ = adapter.model(batch.images)
+        step, where = _step(adapter, batch), f"in a batch of {len(batch.ids)}"
+        values = [*step.prediction, *adapter.state_dict().values()]
+        if step.pseudo is not None:
+            values += [step.pseudo.weights, step.pseudo.distribution(CLASSES)]
+        finite = step.update != "non-finite" and all(value.isfinite().all() for value in values)
+        _expect(finite, f"A value is not finite {where}.")
+        same = _close(step.outputs.logits, logits) and _close(step.outputs.features, features)
+        _expect(same, "It changes `outputs` in place, and other components read them too.")
+        labels, *scores = step.prediction
+        _expect(torch.equal(labels, labels.clamp(0, CLASSES)), f"A label is outside 0..K {where}.")
+        in_range = all(_close(score, score.clamp(0, 1)) for score in scores)
+        _expect(in_range, f"A confidence or an unknown score is outside [0, 1] {where}.")
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-3 * expected.abs().max() + 1e-6)
 
 
 def _check_state(make: Make) -> None:
@@ -145,32 +184,75 @@ def _check_state(make: Make) -> None:
         step = _step(adapter, batches[2])
         ends.append([*step.prediction, *adapter.state_dict().values()])
     same = all(torch.equal(*pair) for pair in zip(*ends, strict=True))
-    _expect(same, "It behaves differently after its state_dict is loaded: keep state in buffers.")
+    _expect(same, "It behaves differently: keep state in buffers, and draw from `outputs.rng`.")
 
 
-def _check_loss(make: Make) -> None:
+def _check_shortcuts(make: Make) -> None:
+    quick, plain = _adapter(make), _adapter(make)
+    plain.plan.selected_only, plain.plan.trains_clean_view = False, True
+    for batch in _batches()[:2]:
+        same = _close(_gradient(quick, batch), _gradient(plain, batch))
+        _expect(same, "The gradient differs: see `preselect`, `rows` and `trains_plain_view`.")
+
+
+def _gradient(adapter: Adapter, batch: Batch) -> Tensor:
+    """The gradient of a step that makes no update."""
+    weights = adapter.optimization.weights
+    found = [torch.zeros_like(weight) for weight in weights]
+
+    def differentiate(loss: Tensor) -> bool:
+        found[:] = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return False
+
+    adapter.adapt(batch, differentiate)
+    return torch.cat([gradient.flatten() for gradient in found])
+
+
+def _check_moves(make: Make) -> None:
     adapter = _adapter(make)
     before = [weight.clone() for weight in adapter.model.parameters()]
-    steps = [_step(adapter, batch) for batch in _batches()]
+    for batch in _batches():
+        _step(adapter, batch)
     moved = not all(map(torch.equal, before, adapter.model.parameters()))
-    _expect(moved, "The loss alone does not move the model's weights.")
+    _expect(moved, "It does not move the model's weights.")
 
-    # The step may skip a batch without a selection, but beside another term it does not.
-    outputs = steps[0].outputs.map(lambda values: values.clone().requires_grad_())
-    nothing = PseudoLabels(torch.zeros(BATCH, dtype=torch.long), torch.zeros(BATCH))
-    loss: Tensor = adapter.losses["main"](outputs.with_views(augmented=outputs), nothing)
+
+def _check_empty_selection(make: Make) -> None:
+    """The step may skip a batch without a selection, but beside another term it does not."""
+    adapter, read = _adapter(make), []
+    term = adapter.losses["main"]
+    term.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    for batch in _batches():
+        if not read:
+            _step(adapter, batch)
+    outputs = read[0].map(lambda values: values.detach().clone().requires_grad_())
+    loss = term(outputs, PseudoLabels(0 * outputs.ids, torch.zeros(len(outputs.ids))))
     if loss.requires_grad:
         loss.backward()
-    values = [loss, outputs.logits.grad, outputs.features.grad]
+    views = outputs, *outputs.views.values()
+    values = [loss, *(part.grad for view in views for part in (view.logits, view.features))]
     finite = all(value.isfinite().all() for value in values if value is not None)
-    _expect(finite, "Not finite on an empty selection.")
+    _expect(finite, "A value is not finite.")
 
 
-def _check_predictor(make: Make) -> None:
+def _check_frozen(make: Make) -> None:
     adapter, batches = _adapter(make), _batches()
     for batch in batches[:2]:
         _step(adapter, batch)
-    together = adapter.predict(batches[2].images)
-    alone = torch.cat([adapter.predict(image[None]).unknown_score for image in batches[2].images])
+    images, before = batches[2].images, deepcopy(adapter.state_dict())
+    together = adapter.predict(images)
+    alone = torch.cat([adapter.predict(image).unknown_score for image in images])
+    unchanged = all(map(torch.equal, before.values(), adapter.state_dict().values()))
+    _expect(unchanged, "Its `forward` changes state: do that in `observe`.")
     same = torch.allclose(together.unknown_score, alone, atol=1e-3)
     _expect(same, "It scores an image differently alone and in a batch.")
+    with TemporaryDirectory() as folder:
+        adapter.save(folder)
+        loaded = Adapter.load(folder, predictor=make()).predict(images)  # type: ignore[arg-type]
+    _expect(loaded.unknown_score.isfinite().all(), "Saved and loaded, its scores are not finite.")
+
+
+def _check_threshold(make: Make) -> None:
+    adapter = _adapter(make, threshold=1.0)
+    rejects = any((_step(adapter, b).prediction.labels == CLASSES).any() for b in _batches())
+    _expect(not rejects, "It still rejects: compare its unknown score with `self.threshold`.")

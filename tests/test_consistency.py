@@ -18,7 +18,7 @@ from sfda.component import Task
 from sfda.data import RandAugment
 from sfda.experiments import report
 from sfda.experiments.epoch_curves import epoch_curves
-from sfda.experiments.sweep_file import read_cells
+from sfda.experiments.sweep_file import read_sweep
 from sfda.losses import ClassWiseWeighting, ConsistencyLoss, DiversityLoss, PrototypeWeighting
 from sfda.memory import ClassBank, FeatureBank
 from sfda.pseudo_labelers import SamplingLabeler, ThresholdLabeler
@@ -303,7 +303,7 @@ def test_epoch_curves_average_each_epochs_last_point_over_seeds():
 
 
 def test_the_paper_sweep_has_every_benchmark_task():
-    cells = read_cells(presets.find_config("consistency_paper"), Path("data"))
+    cells = read_sweep(presets.find_config("consistency_paper"), Path("data"))
     targets = [cell.task.target[0].split("/")[1] for cell in cells if cell.variant == "full"]
     assert targets == ["visda"] + ["office_home"] * 12 + ["domainnet"] * 7
 

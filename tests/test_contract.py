@@ -6,8 +6,10 @@ import sfda.memory
 import sfda.predictors
 import sfda.pseudo_labelers
 from sfda import PseudoLabels
-from sfda.losses import Loss
-from sfda.predictors import EntropyPredictor
+from sfda.data import JitterAndWarp
+from sfda.losses import CrossEntropyLoss, Loss, Weighting
+from sfda.predictors import EntropyPredictor, Predictor
+from sfda.predictors.base import decide
 from sfda.pseudo_labelers import PseudoLabeler
 from sfda.testing import check_component, discover
 
@@ -60,6 +62,40 @@ class BatchRelative(EntropyPredictor):
         return super().forward(outputs.map(lambda values: values - values.mean(dim=0)))
 
 
+class NoThreshold(Predictor):
+    def forward(self, outputs):
+        return decide(outputs.probs, outputs.entropy, outputs.entropy > 0.5)
+
+
+class EnergyScore(EntropyPredictor):
+    def forward(self, outputs):
+        return decide(outputs.probs, -outputs.logits.logsumexp(dim=1), outputs.entropy > 1)
+
+
+class WholeBatch(CrossEntropyLoss):
+    rows = "selected"
+
+    def forward(self, outputs, pseudo):
+        return super().forward(outputs, pseudo) + outputs.probs.mean(dim=0).square().sum()
+
+
+class ReadsTheCleanView(Loss):
+    view, trains_plain_view = JitterAndWarp(), False
+
+    def forward(self, outputs, pseudo):
+        return outputs.entropy.mean() + outputs.augmented.entropy.mean()
+
+
+class InPlace(Weighting):
+    def forward(self, outputs, pseudo):
+        return outputs.features.mul_(2).norm(dim=1)
+
+
+class Column(Weighting):
+    def forward(self, outputs, pseudo):
+        return outputs.entropy[:, None]
+
+
 @pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize(
     ("kind", "failure"),
@@ -70,6 +106,12 @@ class BatchRelative(EntropyPredictor):
         (NoGradient, "does not move"),
         (HiddenCounter, "state_dict"),
         (BatchRelative, "alone and in a batch"),
+        (NoThreshold, "NoThreshold fails at a threshold of 1"),
+        (EnergyScore, "unknown score is outside"),
+        (WholeBatch, 'ordinary batches.*declares rows = "selected"'),
+        (ReadsTheCleanView, "shortcuts turned off. The gradient differs"),
+        (InPlace, "in place"),
+        (Column, "one weight for each"),
     ],
 )
 def test_contract_catches_a_faulty_component(kind, failure):

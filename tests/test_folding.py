@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.functional import batch_norm
 
 from sfda.engine.folding import foldable_pairs, folded
 from sfda.models import Architecture, SourceModel
@@ -25,7 +27,7 @@ class Tangle(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", None])
-def test_folding_changes_no_output_and_no_gradient(name):
+def test_folding_changes_no_output_and_no_gradient(name, monkeypatch):
     torch.manual_seed(0)
     model = SourceModel.create(Architecture(name or "small_cnn", 0), ["a", "b"], image_size=32)
     if not name:
@@ -37,9 +39,15 @@ def test_folding_changes_no_output_and_no_gradient(name):
     images, weights = torch.rand(3, 3, 32, 32), list(model.parameters())
     assert len(foldable_pairs(model, images)) == (len(batch_norms(model)) if name else 1)
 
+    normalized = []
+    monkeypatch.setattr(F, "batch_norm", lambda *args: normalized.append(1) or batch_norm(*args))
     with folded(model, images):
+        normalized.clear()
         logits = model(images).logits
+    assert len(normalized) == (0 if name else 3)
+    normalized.clear()
     expected = model(images).logits
+    assert len(normalized) == len(batch_norms(model))
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(y.sum(), weights) for y in (logits, expected))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

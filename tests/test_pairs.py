@@ -15,6 +15,8 @@ from sfda.types import Batch
 LABELERS, LOSSES = (
     [k for k in discover() if issubclass(k, base)] for base in (PseudoLabeler, Loss)
 )
+READS_ALL = ("CentroidLabeler", "DecompositionLabeler", "OneVsAllLabeler", "SimulatedLabeler")
+REFUSALS = dict.fromkeys(READS_ALL, "reads all images") | {"TrueLabeler": "needs labelled images"}
 
 
 def make_model():
@@ -44,8 +46,8 @@ def test_on_a_live_stream_a_labeler_runs_or_says_why_not(labeler):
     def step():
         return Adapter(make_model(), pseudo_labeler=labeler()).step(torch.rand(4, 3, 8, 8))
 
-    try:
-        outcome = str(len(step().labels))
-    except InputError as error:
-        outcome = str(error)
-    assert outcome == "4" or "reads all images" in outcome or "needs labelled images" in outcome
+    if refusal := REFUSALS.get(labeler.__name__):
+        with pytest.raises(InputError, match=refusal):
+            step()
+    else:
+        assert len(step().labels) == 4

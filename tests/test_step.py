@@ -167,7 +167,9 @@ def test_gradients_that_a_model_came_with_take_no_part(model, images):
     clean = deepcopy(model)
     model(images).logits.sum().backward()
     for network in (model, clean):
-        Adapter(network, loss=CrossEntropyLoss(), pseudo_labeler=Scripted()).step(images)
+        Adapter(network, in_place=True, loss=CrossEntropyLoss(), pseudo_labeler=Scripted()).step(
+            images
+        )
     assert same_state(model.state_dict(), clean.state_dict())
 
 
@@ -177,7 +179,7 @@ def test_abstained_rows_get_neither_a_view_nor_a_gradient(model, images):
     def count(module, inputs):
         rows[torch.is_grad_enabled()] += len(inputs[0])
 
-    model.head.register_forward_pre_hook(count)
+    adapter.model.head.register_forward_pre_hook(count)
     selected = adapter.adapt(adapter.as_batch(images), lambda loss: True).pseudo.selected.sum()
     assert rows == {True: 2 * selected, False: len(images) - selected}
 
@@ -196,10 +198,10 @@ def test_skipped_update_leaves_weights_alone_despite_momentum(model, images, los
     labeler = Scripted()
     adapter = Adapter(model, loss=loss(), pseudo_labeler=labeler)
     adapter.step(images)
-    before = deepcopy(model.state_dict())
+    before = deepcopy(adapter.model.state_dict())
     labeler.labels, labeler.weights = labels, weights
     adapter.step(images)
-    assert same_state(model.state_dict(), before)
+    assert same_state(adapter.model.state_dict(), before)
 
 
 def test_teacher_follows_the_student(model, images):
@@ -207,8 +209,8 @@ def test_teacher_follows_the_student(model, images):
     adapter.memories["teacher"].momentum = 0.75
     start = model.head.bias.detach().clone()
     adapter.step(images)
-    assert not torch.equal(start, model.head.bias)
-    expected = 0.75 * start + 0.25 * model.head.bias
+    assert not torch.equal(start, adapter.model.head.bias)
+    expected = 0.75 * start + 0.25 * adapter.model.head.bias
     torch.testing.assert_close(adapter.memories["teacher"].network.head.bias, expected)
 
 
@@ -225,14 +227,14 @@ class Faulty(Loss):
 def test_non_finite_update_is_skipped(model, images, fault):
     adapter = Adapter(model, loss=Faulty())
     adapter.step(images)
-    before = deepcopy(model.state_dict())
+    before = deepcopy(adapter.model.state_dict())
     adapter.losses["main"].fault = fault
     step = adapter.adapt(adapter.as_batch(images), adapter.optimization.optimize)
     assert step.update == "non-finite"
-    assert same_state(model.state_dict(), before)
+    assert same_state(adapter.model.state_dict(), before)
     adapter.losses["main"].fault = None
     adapter.step(images)
-    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert all(weight.isfinite().all() for weight in adapter.model.parameters())
 
 
 @pytest.mark.parametrize("norm", ["frozen", "batch", "running"])
@@ -257,7 +259,7 @@ def test_non_finite_outputs_reach_no_state(model, images, norm):
     ],
 )
 def test_only_the_trainable_part_moves(source_folder, model, images, part, moved):
-    Adapter(model, loss=CrossEntropyLoss(), trainable=part, lr=0.1).step(images)
+    Adapter(model, in_place=True, loss=CrossEntropyLoss(), trainable=part, lr=0.1).step(images)
     source = SourceModel.load(source_folder)
     layers = ["head", "backbone.0", "backbone.1", "bottleneck.0", "bottleneck.1"]
     states = {n: [net.get_submodule(n).state_dict() for net in (source, model)] for n in layers}
@@ -266,7 +268,7 @@ def test_only_the_trainable_part_moves(source_folder, model, images, part, moved
 
 def test_clipping_and_the_decaying_rate_set_the_length_of_a_step(model, images):
     options = {"optimizer": torch.optim.SGD, "backbone_lr_scale": 1, "lr": 2, "lr_decay": True}
-    adapter = Adapter(model, loss=CrossEntropyLoss(), clip_norm=0.01, **options)
+    adapter = Adapter(model, in_place=True, loss=CrossEntropyLoss(), clip_norm=0.01, **options)
     before = [weight.detach().clone() for weight in model.parameters()]
     adapter.adapt(adapter.as_batch(images), adapter.optimization.optimize, progress=0.3)
     change = torch.cat([(a - b).flatten() for a, b in zip(model.parameters(), before, strict=True)])
@@ -283,7 +285,8 @@ def test_mixed_precision_stays_in_the_backbone(model, images):
     model.backbone.register_forward_hook(lambda _, __, out: seen.update(backbone=out.dtype))
     before = model.backbone[0].weight.detach().clone()
     with torch.autocast("cpu", torch.bfloat16):
-        Adapter(model, loss=Probe(), pseudo_labeler=MeanTeacherLabeler(0.6), lr=0.1).step(images)
+        labeler = MeanTeacherLabeler(0.6)
+        Adapter(model, in_place=True, loss=Probe(), pseudo_labeler=labeler, lr=0.1).step(images)
     assert seen == {"backbone": torch.bfloat16, "loss": torch.float32}
     assert not torch.equal(model.backbone[0].weight, before)
 

@@ -26,12 +26,13 @@ def tidy_prediction(
         raise InputError(f"{name} must give one label and two scores for each of {size} samples.")
     labels, confidence, unknown_score = prediction
     probs = outputs.probs if prediction.probs is None else prediction.probs
+    argmax = probs.argmax(dim=1) if prediction.argmax is None else prediction.argmax
     return Prediction(
         labels.long().where(finite, num_classes),
         confidence.where(finite, 0.0),
         unknown_score.where(finite, 1.0),
         probs=probs,
-        argmax=labels.long().where(labels < num_classes, probs.argmax(dim=1)),
+        argmax=labels.long().where(labels < num_classes, argmax),
         class_names=class_names,
     )
 

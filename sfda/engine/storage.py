@@ -1,7 +1,9 @@
 """A predictor and its memories in a model folder."""
 
 import inspect
+import logging
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import nn
 import sfda.memory
 import sfda.predictors
 from sfda._utils.errors import InputError
-from sfda.component import Component, Memory
+from sfda.component import Component, Memory, components_in
 from sfda.models import SourceModel
 from sfda.models.folder import (
     load_strictly,
@@ -21,6 +23,8 @@ from sfda.models.folder import (
 )
 from sfda.predictors import Predictor
 
+log = logging.getLogger(__name__)
+
 
 def save_with_predictor(
     folder: Path,
@@ -29,7 +33,10 @@ def save_with_predictor(
     memories: Mapping[str, Memory],
     overwrite: bool,
 ) -> None:
-    parts = _parts(predictor, memories)
+    parts = deepcopy(_parts(predictor, memories))
+    for part in parts.values():
+        for dropped in filter(None, (inner.forget_images() for inner in components_in(part))):
+            log.warning("A model folder holds nothing per image, so it leaves out %s.", dropped)
     config = {**model.config(), "components": {name: describe(parts[name]) for name in parts}}
     write_folder(folder, config, {"model": model, **parts}, overwrite)
 

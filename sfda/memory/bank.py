@@ -66,6 +66,11 @@ class FeatureBank(Memory):
             self._enter(self._waiting)
             self._waiting = None
 
+    def forget_images(self) -> str | None:
+        for buffer in self.buffers():
+            buffer.zero_()
+        return "the feature bank"
+
     def rows_of(self, ids: Tensor) -> Tensor:
         """Where these samples are, or will be, stored."""
         return ids % len(self.filled)

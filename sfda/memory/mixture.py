@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sfda._utils.errors import InputError, check_range
-from sfda.component import Memory, Task
+from sfda.component import FEWEST_MEMBERS, Memory, Task
 from sfda.memory.networks import MeanTeacher
 from sfda.types import Outputs, normalized_entropy
 
@@ -131,6 +131,24 @@ class GaussianMixture(Memory):
         margin = math.ceil(round(size * (1 - self.abstain_share) / 2, 6))
         for bound, index in [(self.low, margin), (self.high, size - margin)]:
             bound.lerp_(ordered[min(index, size - 1)], rate)
+
+    def forget_images(self) -> str | None:
+        """Drop the classes with few members, or with copies of one image: a mean reveals those."""
+        shares = self.mass / self.mass.sum().clamp(min=RIDGE)
+        spreads = self.covariances.diagonal(dim1=1, dim2=2).mean(dim=1)
+        total = shares @ (spreads + (self.means - shares @ self.means).square().mean(dim=1))
+        revealing = (self.mass < FEWEST_MEMBERS) | (spreads < total / 100 + 2 * RIDGE)
+        if not (count := int((revealing & (self.mass > 0)).sum())):
+            return None
+        dropped = f"the Gaussians of {count} classes with under {FEWEST_MEMBERS} different images"
+        if (~revealing).sum() < 2 or shares[revealing].sum() > 0.5:
+            dropped = "the mixture, which has seen too few images; the model rejects by entropy"
+            revealing.fill_(True)
+            for buffer, start in [(self.batches, 0), (self.low, 0.5), (self.high, 0.5)]:
+                buffer.fill_(start)
+        self.mass[revealing], self.means[revealing] = 0, 0
+        self.covariances[revealing] = torch.eye(self.means.shape[1]).to(self.means)
+        return dropped
 
     def _read(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         read = outputs.teacher if self.fed_by == "teacher" else outputs

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfda._utils.errors import check_range
-from sfda.component import Memory, Task
+from sfda.component import FEWEST_MEMBERS, Memory, Task
 from sfda.types import Outputs, PseudoLabels
 
 
@@ -29,6 +29,13 @@ class Prototypes(Memory, ABC):
         batch_means = members.T.to(self.means) @ outputs.features / new.clamp(min=1)[:, None]
         self.means.lerp_(batch_means, (self.rates(new) * (new > 0))[:, None])
         self.counts += new
+
+    def forget_images(self) -> str | None:
+        few = (self.counts > 0) & (self.counts < FEWEST_MEMBERS)
+        if self.uses_source or not few.any():
+            return None
+        self.means[few], self.counts[few] = 0, 0
+        return f"the prototypes of classes with under {FEWEST_MEMBERS} images"
 
     @abstractmethod
     def rates(self, new: Tensor) -> Tensor:

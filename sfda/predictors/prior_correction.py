@@ -31,10 +31,9 @@ class PriorCorrectedPredictor(EntropyPredictor):
     def forward(self, outputs: Outputs) -> Prediction:
         plain = super().forward(outputs)
         classes = (outputs.logits * self.prior).argmax(dim=1)
-        return plain._replace(
-            labels=plain.labels.where(plain.labels == outputs.num_classes, classes),
-            confidence=outputs.probs.gather(1, classes[:, None])[:, 0],
-        )
+        labels = plain.labels.where(plain.labels == outputs.num_classes, classes)
+        confidence = outputs.probs.gather(1, classes[:, None])[:, 0]
+        return Prediction(labels, confidence, plain.unknown_score, argmax=classes)
 
     def after_step(self, student: SourceModel) -> None:
         self.prior.fill_(1)

@@ -1,0 +1,48 @@
+"""Images as a program has them, turned into one resized batch."""
+
+from collections.abc import Iterable
+from os import PathLike
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from sfda._utils.errors import InputError
+from sfda.data.decoding import decode
+from sfda.models.preprocessing import Preprocessing, check_images, to_unit_range
+
+OneImage = Tensor | np.ndarray | Image.Image | str | PathLike[str]
+Images = OneImage | Iterable[OneImage]
+"""One image or several. Tensors are ([batch,] 3, H, W), and arrays ([batch,] H, W, channels)."""
+
+
+def resized_batch(images: Images, preprocessing: Preprocessing) -> Tensor:
+    """Decode and resize each image as the loader does a file."""
+    parts = [preprocessing.resize(part) for part in _tensors(images, preprocessing.side)]
+    if not parts:
+        raise InputError("There are no images in this batch.")
+    if len({part.shape[2:] for part in parts}) > 1:
+        raise InputError("These images differ in size, so the model needs an `image_size`.")
+    if any(part.is_floating_point() for part in parts):
+        parts = [to_unit_range(part) for part in parts]
+    return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts])
+
+
+def _tensors(images: object, side: int) -> Iterable[Tensor]:
+    if isinstance(images, Tensor):
+        yield check_images(images[None] if images.ndim == 3 else images)
+    elif isinstance(images, np.ndarray) and images.dtype.kind in "biuf":
+        if not (images.ndim == 2 or (images.ndim in (3, 4) and images.shape[-1] <= 4)):
+            raise InputError(
+                f"An array must have the shape ([batch,] H, W, channels), got {images.shape}. "
+                "For channels first, pass a tensor."
+            )
+        yield from (decode(one)[None] for one in (images if images.ndim == 4 else [images]))
+    elif isinstance(images, Image.Image | str | PathLike):
+        yield decode(images, side)[None]
+    elif isinstance(images, Iterable) and not isinstance(images, bytes | dict):
+        yield from (part for image in images for part in _tensors(image, side))
+    else:
+        kind = type(images).__name__
+        raise InputError(f"Images must be tensors, arrays, PIL images or paths, got {kind}.")
