@@ -86,7 +86,7 @@ def test_predictions_in_other_threads_change_no_step(model):
     assert alone.arrivals == alone.normalization.seen == 8 + len(IMAGES)
 
 
-@pytest.mark.parametrize("preset", ["comet", "gmm_comet"])
+@pytest.mark.parametrize("preset", ["tent", "gmm_comet"])
 def test_inference_mode_and_pickling_change_nothing(source_folder, model, preset):
     plain = Adapter.from_preset(preset, model)
     with torch.inference_mode():

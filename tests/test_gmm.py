@@ -141,7 +141,7 @@ def test_a_mixture_fed_by_the_teacher_ignores_the_student_and_is_saved_with_it(
     )
     adapter.step(images)
     before = adapter.predict(images)
-    model.get_parameter("bottleneck.0.weight").data.neg_()
+    adapter.model.get_parameter("bottleneck.0.weight").data.neg_()
     after = adapter.predict(images)
     assert after.unknown_score.equal(before.unknown_score)
     assert not after.confidence.equal(before.confidence)
