@@ -61,7 +61,7 @@ def test_what_is_no_image_is_named(model, images, message):
 
 def test_adapter_leaves_the_given_model_alone(model):
     before = deepcopy(model.state_dict())
-    adapter = Adapter.from_preset("tent", model)
+    adapter = Adapter.from_preset("tent", model, in_place=False)
     adapter.step(IMAGES[:8])
     assert same_state(model.state_dict(), before)
     assert all(weight.requires_grad for weight in model.parameters())
