@@ -1,4 +1,4 @@
-"""Taking a model away as ONNX."""
+"""Taking a model away: as the weights of the user's own network, or as ONNX."""
 
 import json
 import warnings
@@ -6,21 +6,27 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from sfda._utils.errors import InputError
 from sfda._utils.files import atomic_write
 from sfda.adapter import Adapter
-from sfda.models import Preprocessing
-from sfda.models.splitting import private_copy
-from sfda.predictors import EntropyPredictor, EntropySplitPredictor, EvidencePredictor
-from sfda.types import Outputs, Prediction
+from sfda.models import SourceModel
+from sfda.models.copying import private_copy
+from sfda.models.network_state import network_state
+from sfda.models.probing import random_images
+from sfda.predictors import EntropyPredictor, EntropySplitPredictor
+from sfda.types import Outputs
 
-FORMAT = 1
-EXPORTABLE = (EntropyPredictor, EntropySplitPredictor, EvidencePredictor)
+FORMAT = 2  # Of the ONNX file's metadata. Format 1 had square images only.
+WEIGHT_SUFFIXES = (".pt", ".pth", ".safetensors")
+# Other predictors read memories, which can hold a vector for each image.
+EXPORTABLE = (EntropyPredictor, EntropySplitPredictor)
+DECISION = ("labels", "confidence", "unknown_score")
 MOST_BYTES = 2 * 10**9  # Of one protocol buffer.
 
 
@@ -30,27 +36,47 @@ class Exported(NamedTuple):
     left_out: list[str]
 
 
+def export_weights(adapted: Adapter | SourceModel, file: str | PathLike[str]) -> Exported:
+    """Write the state dict of the network that was wrapped or imported, under its own keys.
+
+    Args:
+        adapted: The model, or an adapter that holds it.
+        file: Ends in .pt or .pth for ``torch.load``, or in .safetensors.
+    """
+    if (suffix := Path(file).suffix.lower()) not in WEIGHT_SUFFIXES:
+        raise InputError(f"The file's name must end in {' or '.join(WEIGHT_SUFFIXES)}, got {file}.")
+    model = adapted.model if isinstance(adapted, Adapter) else adapted
+    weights, network, left_out = network_state(model)
+    with atomic_write(Path(file)) as opened:
+        if suffix == ".safetensors":
+            opened.write(safetensors.torch.save(weights, metadata={"format": "pt"}))
+        else:
+            torch.save(weights, opened)
+    if isinstance(adapted, Adapter):
+        left_out.append(_decision(adapted))
+    return Exported(str(model.preprocessing), [f"those of {network}"], left_out)
+
+
 class _Deployed(nn.Module):
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
         self.model = private_copy(adapter.model)
-        self.decides = isinstance(adapter.predictor, EXPORTABLE)
-        # Copied together, so that the predictor reads the copies of its memories.
-        rule = [adapter.predictor, *adapter.predictor.memories()] if self.decides else []
-        self.rule = private_copy(nn.ModuleList(rule))
+        decides = isinstance(adapter.predictor, EXPORTABLE) and not adapter.predictor.memories()
+        self.predictor = private_copy(adapter.predictor) if decides else None
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, features, embeddings = self.model(images)
-        outputs = replace(Outputs.of(logits, features), embeddings=embeddings)
-        answer = self.rule.get_submodule("0")(outputs) if self.decides else ()
-        return logits, features, *answer
+        if self.predictor is None:
+            return logits, features
+        answer = self.predictor(replace(Outputs.of(logits, features), embeddings=embeddings))
+        return logits, features, *(getattr(answer, name) for name in DECISION)
 
 
 def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
     """Write the frozen model, once onnxruntime has given the same outputs as PyTorch.
 
     The graph normalises [0, 1] images of the model's size, in batches of any size. It holds the
-    unknown decision if that is a threshold on the entropy, or the default method's.
+    unknown decision if that is a threshold on the entropy, and nothing about any image.
     """
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("Export needs more packages: pip install 'sfda[onnx]'.")
@@ -61,8 +87,8 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
         )
     if sum(tensor.nbytes for tensor in deployed.state_dict().values()) > MOST_BYTES:
         raise InputError("The weights are over 2 GB, which one ONNX file cannot hold.")
-    names = ["logits", "features", *(Prediction._fields if deployed.decides else ())]
-    images = torch.rand(5, 3, size, size, generator=torch.Generator().manual_seed(0))
+    names = ["logits", "features", *(() if deployed.predictor is None else DECISION)]
+    images = random_images(3, size, count=5)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
@@ -83,20 +109,45 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
         class_names=json.dumps(model.class_names),
         preprocessing=json.dumps(asdict(model.preprocessing)),
     )
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+    _strip(program.model.graph)
     content = program.model_proto.SerializeToString()
     _check(content, deployed, names, images)
     with atomic_write(Path(file)) as opened:
         opened.write(content)
 
-    left_out = [_resizing(model.preprocessing)]
-    if not deployed.decides:
-        kind = type(adapter.predictor).__name__
-        left_out.append(
-            f"the class and the unknown decision of {kind}. Use Adapter.load for those."
-        )
-    return Exported(f"images, float32 RGB in [0, 1], (batch, 3, {size}, {size})", names, left_out)
+    left_out = [
+        f"resizing. First {model.preprocessing.describe_resizing()}, antialiased."
+    ]
+    left_out += [_decision(adapter)] if deployed.predictor is None else []
+    shape = "(batch, 3, {}, {})".format(*model.preprocessing.shape)
+    return Exported(f"images, float32 RGB in [0, 1], {shape}", names, left_out)
+
+
+def _strip(graph: Any) -> None:
+    """Drop stack traces, which hold this machine's paths, and the names and notes that add size."""
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in graph.all_nodes():
+        node.name = None
+        for part in (node, *node.outputs):
+            part.metadata_props.clear()
+
+
+def _decision(adapter: Adapter) -> str:
+    """Say what decides between a class and unknown, for a file that does not hold it."""
+    predictor = adapter.predictor
+    if type(predictor) in EXPORTABLE:
+        limit: Any = predictor.threshold if predictor.threshold is not None else predictor.boundary
+        rule = f"the softmax's entropy over log({adapter.model.num_classes}) is above {limit:.4g}"
+        return f"the unknown decision. Say unknown where {rule}."
+    state = [key for memory in predictor.memories() for key in memory.state_dict()]
+    holds = any(key.endswith("embeddings") for key in state)
+    embeddings = ", and the embeddings of target images that it reads" if holds else ""
+    return (
+        f"the class and the unknown decision of {type(predictor).__name__}{embeddings}. The largest "
+        "logit can be a worse answer than its own."
+    )
 
 
 @torch.no_grad()
@@ -112,11 +163,3 @@ def _check(content: bytes, deployed: nn.Module, names: list[str], images: Tensor
             gap = (torch.from_numpy(found) - expected).abs().max()
             if found.shape != expected.shape or not gap <= tolerance:
                 raise InputError(f"Not written: onnxruntime's {name} are off by {gap:.3g}.")
-
-
-def _resizing(preprocessing: Preprocessing) -> str:
-    side, size = preprocessing.side, preprocessing.image_size
-    what = f"the shorter side to {side}" if preprocessing.keep_aspect else f"to {side}×{side}"
-    how = f"{preprocessing.interpolation}, antialiased"
-    crop = f", and take the central {size}×{size}" * (preprocessing.keep_aspect or side != size)
-    return f"resizing. Resize {what} ({how}){crop}."

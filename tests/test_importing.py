@@ -1,5 +1,6 @@
 import argparse
 import json
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +9,17 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision.models as tv
-from helpers import SOURCE_CLASSES, load_images, predictions, run, write_images
+from helpers import SOURCE_CLASSES, load_images, predictions, run, same_state, write_images
 from PIL import Image
 from safetensors.torch import save_file
 from test_wrapping import HALVES, IMAGENET, NAMES, logits_of, pooled, trained
 
 from sfda import InputError, SourceModel
 from sfda.cli import import_model as import_command
+from sfda.export import export_weights
 from sfda.models import import_model
 from sfda.models.class_orders import class_order
+from sfda.models.network_state import network_state
 
 
 class Planted:
@@ -24,6 +27,22 @@ class Planted:
 
     def __reduce__(self):
         return open, ("ran", "w")
+
+
+class Settings(dict):
+    """Like the EasyDict of many a training script."""
+
+
+def beside(weights):
+    others = {"log": defaultdict(list, loss=[1.0]), "last": deque([1]), "x": Planted()}
+    return Settings(net=weights, scores=np.arange(3.0), best=np.float32(1), **others)
+
+
+def averaged(weights):
+    """As timm saves them: the last weights, and the averaged ones that it takes."""
+    last = {key: tensor + 1 for key, tensor in weights.items()}
+    ema = prefixed("module.", weights) | {"n_averaged": torch.tensor(5)}
+    return {"state_dict": last, "model_ema": ema, "optimizer": {"state": {0: {"m": torch.ones(1)}}}}
 
 
 def prefixed(prefix, weights):
@@ -40,6 +59,14 @@ FILES = {
     "old.pt": lambda w, file: torch.save(w, file, _use_new_zipfile_serialization=False),
     "model.safetensors": save_file,
     "parallel.pth": lambda w, file: torch.save({"model": prefixed("module.", w), "step": 3}, file),
+    "containers.pt": lambda w, file: torch.save(beside(w), file),
+    "old containers.pt": lambda w, file: torch.save(
+        beside(w), file, _use_new_zipfile_serialization=False
+    ),
+    "averaged.pth.tar": lambda w, file: torch.save(averaged(w), file),
+    "inner.pt": lambda w, file: torch.save({k.replace(".", ".module.", 1): w[k] for k in w}, file),
+    "nested.pt": lambda w, file: torch.save({"models": {"cnn": w}, "rng": torch.ones(2)}, file),
+    "auxiliary.pt": lambda w, file: torch.save(w | {"aux_head.weight": torch.ones(9, 2)}, file),
     "lightning.ckpt": lambda w, file: torch.save(
         {
             "state_dict": prefixed("net._orig_mod.", w) | {"criterion.weight": torch.ones(3)},
@@ -73,6 +100,35 @@ def test_one_of_several_networks_must_be_chosen():
     torch.testing.assert_close(model(images).logits, logits_of(teacher, images))
     assert not torch.equal(student[0].weight, teacher[0].weight)
 
+    torch.save({"model": teacher.state_dict(), "model_ema": student.state_dict()}, "top.pt")
+    for choice, network in {"": student, "#model_ema": student, "#model": teacher}.items():
+        model = import_model(f"top.pt{choice}", pooled(), NAMES)
+        torch.testing.assert_close(model(images).logits, logits_of(network, images))
+
+
+@pytest.mark.parametrize("auxiliary", ["missing", pytest.param("stale", marks=pytest.mark.slow)])
+def test_fine_tuned_googlenet_reloads_and_exports_as_it_was(auxiliary):
+    options = {"transform_input": True, "init_weights": False, "aux_logits": auxiliary == "stale"}
+    network, images = tv.googlenet(**options).eval(), torch.rand(2, 3, 32, 32)
+    network.fc = torch.nn.Linear(1024, 3)
+    torch.nn.init.normal_(network.conv1.conv.weight, std=1e6)  # Untrained layers fade the signal.
+    torch.save(network.state_dict(), "w.pt")
+    import_model("w.pt", "torchvision:googlenet", NAMES, image_size=32).save("model")
+    model = SourceModel.load("model")
+    expected = logits_of(network, images, *IMAGENET)
+    torch.testing.assert_close(model(images).logits, expected, atol=1e-3, rtol=1e-3)
+    assert same_state(network_state(model).weights, network.state_dict())
+    network.transform_input = False
+    assert not torch.allclose(expected, logits_of(network, images, *IMAGENET), rtol=1e-2)
+
+
+def test_small_cnn_comes_back_from_its_own_weights(source_folder, model):
+    images = torch.rand(2, 3, 16, 16)
+    export_weights(model, "mine.pt")
+    for file in ("mine.pt", source_folder / "model.safetensors"):
+        again = import_model(file, "small_cnn", SOURCE_CLASSES, image_size=16)
+        assert torch.equal(again(images).logits, model(images).logits)
+
 
 @pytest.mark.parametrize(
     ("source", "options", "message"),
@@ -85,12 +141,17 @@ def test_one_of_several_networks_must_be_chosen():
         ("w.pt", {"network": "no_file.Net"}, "Cannot make the network"),
         ("whole.pt", {}, "state_dict"),
         ("short.pt", {}, "damaged"),
-        ("runs/typo", {}, "does not exist"),
+        ("script.pt", {}, "is a TorchScript program"),
+        ("w.pt#teacher", {}, "no such network under 'teacher'"),
+        ("w.pt", {"classes": ["ant", "cow"]}, "no class cow"),
+        ("runs/typo/model", {}, "does not exist"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_weights_that_do_not_fit_are_refused(network, source, options, message):
     torch.save(network.state_dict(), "w.pt")
     torch.save(pooled(), "whole.pt")
+    torch.jit.script(torch.nn.ReLU()).save("script.pt")
     Path("short.pt").write_bytes(Path("w.pt").read_bytes()[:5000])
     with pytest.raises(InputError, match=message):
         import_model(source, **{"network": "test_resnet", "class_names": NAMES} | options)
@@ -135,6 +196,10 @@ def test_research_checkpoint_gives_the_logits_of_its_equations(research, layout)
     model = SourceModel.load("model")
     torch.testing.assert_close(model(images).logits, logits, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(model.prototypes, prototypes)
+    assert (model.preprocessing.image_size, model.preprocessing.margin) == (32, 0)
+    plain = tv.resnet18(num_classes=20)
+    plain.load_state_dict(network_state(model).weights)
+    torch.testing.assert_close(logits_of(plain, images, *IMAGENET), logits, atol=1e-3, rtol=1e-3)
     assert model.class_names[1::9] == ["bike", "bike_helmet", "paper_notebook"]
     with pytest.raises(InputError, match="--overwrite"):
         import_command.main("import", [layout, "model"])
@@ -163,7 +228,34 @@ def test_hub_model_brings_its_class_names(network, monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", fetch)
     model = import_model("hf-hub:someone/insects", image_size=32)
-    assert (model.class_names, model.architecture.backbone) == (NAMES, "test_resnet")
+    assert (model.class_names, model.architecture.backbone) == (NAMES, "test_resnet.r160_in1k")
+
+
+@pytest.mark.parametrize("family", ["ResNet", "ViT"])
+def test_folder_of_transformers_brings_its_names_and_preprocessing(family):
+    import transformers as hf
+
+    labels = {"id2label": dict(enumerate(NAMES))}
+    if family == "ResNet":
+        config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], **labels)
+        processor = hf.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.875)
+    else:
+        small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = hf.ViTConfig(image_size=32, intermediate_size=8, **small, **labels)
+        processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
+    network = trained(getattr(hf, f"{family}ForImageClassification")(config)).eval()
+    network.save_pretrained("theirs")
+    processor.save_pretrained("theirs")
+    import_command.main("import", ["theirs", "model"])
+    model, image = SourceModel.load("model"), torch.randint(256, (3, 36, 43), dtype=torch.uint8)
+    expected = network(**processor(image, return_tensors="pt")).logits
+    assert model.class_names == NAMES
+    torch.testing.assert_close(model(image[None]).logits, expected, atol=1e-4, rtol=1e-4)
+    assert same_state(network_state(model).weights, network.state_dict())
+
+    network.base_model.save_pretrained("theirs")
+    with pytest.raises(InputError, match="no trained classifier: it lacks classifier"):
+        import_model("theirs")
 
 
 def test_own_network_goes_from_weights_to_an_adapted_model_in_one_command(target_images):

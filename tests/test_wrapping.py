@@ -14,7 +14,9 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from sfda import Adapter, InputError, SourceModel
 from sfda.losses import CrossEntropyLoss
-from sfda.models import Preprocessing
+from sfda.models import Architecture, Preprocessing
+from sfda.models.network_state import network_state
+from sfda.models.source_model import _memory_layout
 
 NAMES = ["ant", "bee", "cat"]
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -106,8 +108,10 @@ def logits_of(network, images, mean=0.0, std=1.0):
     return logits
 
 
-def adapt(model, images):
-    Adapter(model, loss=CrossEntropyLoss(), norm="batch", lr=0.01).step(images)
+def adapted(model, images):
+    adapter = Adapter(model, loss=CrossEntropyLoss(), norm="batch", lr=0.01)
+    adapter.step(images)
+    return adapter.model
 
 
 @pytest.mark.parametrize("kind", LIBRARY_NETWORKS)
@@ -122,7 +126,7 @@ def test_library_network_keeps_its_logits_adapts_and_loads_again(kind):
     torch.testing.assert_close(model(images).logits, expected, atol=1e-3, rtol=1e-3)
     assert model.architecture.backbone == backbone
 
-    adapt(model, images)
+    model = adapted(model, images)
     assert not torch.allclose(model(images).logits, expected, atol=1e-3)
     assert same_state(network.state_dict(), before)
     assert (str(network), network.training) == (text, True)
@@ -130,6 +134,10 @@ def test_library_network_keeps_its_logits_adapts_and_loads_again(kind):
     model.save("model")
     loaded = SourceModel.load("model", make() if backbone == "custom" else None)
     assert torch.equal(loaded(images).logits, model(images).logits)
+
+    network.load_state_dict(network_state(loaded).weights)
+    exported = logits_of(network, images, *normalisation)
+    torch.testing.assert_close(exported, model(images).logits, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +172,7 @@ def test_preprocessing_is_the_networks_own_or_none(make, expected):
 def test_plain_network_gets_images_as_they_come_or_as_the_user_says(caplog):
     network, images = trained(pooled()), torch.rand(4, 3, 19, 45)
     model = SourceModel.wrap(network, NAMES)
-    assert "unresized, in [0, 1], with mean (0.0, 0.0, 0.0)" in caplog.text
+    assert "assumed: no resizing; RGB in [0, 1], mean 0, std 1" in caplog.text
     torch.testing.assert_close(model(images).logits, logits_of(network, images))
     assert Adapter.from_preset("comet", model, crop="random").step(images).labels.shape == (4,)
 
@@ -181,7 +189,7 @@ def test_grey_network_with_a_softmax_gives_its_logits():
     assert (model.preprocessing.image_size, model.preprocessing.channels) == (16, 1)
     log_probs = model(images.expand(-1, 3, -1, -1)).logits.log_softmax(dim=1)
     torch.testing.assert_close(log_probs, logits_of(network, images, 0.1, 0.3), atol=1e-3, rtol=0)
-    adapt(model, images)
+    model = adapted(model, images)
     assert not torch.equal(model.backbone.network.conv.weight, network.conv.weight)
 
 
@@ -205,12 +213,8 @@ def test_weight_normalised_head_copies_adapts_and_loads(form):
     with pytest.raises(InputError, match="Pass it in"):
         Adapter.load("model")
     loaded = Adapter.load("model", network=pooled(form(nn.Linear(6, 3))))
-    torch.testing.assert_close(loaded.predict(images), adapter.predict(images), atol=0, rtol=0)
-
-
-class Scaled(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x) / 2
+    assert torch.equal(loaded.predict(images).confidence, adapter.predict(images).confidence)
+    assert network_state(loaded.model).weights.keys() == network.state_dict().keys()
 
 
 class Noisy(nn.Module):
@@ -222,15 +226,17 @@ class Noisy(nn.Module):
     ("network", "names", "options", "message"),
     [
         (pooled(), ["a", "b"], {}, "3 outputs, but 2 classes"),
-        (pooled(), ["a", "b", "a"], {}, "repeat: a"),
+        (pooled(), {1: "a", 2: "b", 3: "c"}, {}, "indices 0 to 2"),
+        (pooled(), set(NAMES), {}, "no order"),
         (pooled(), ["a", "b", "Unknown"], {}, "No source class may be called 'Unknown'"),
         (pooled(), "abc", {}, "No class order 'abc'"),
         (pooled(), NAMES, {"mean": 0.5}, "mean and std together"),
         (pooled(), NAMES, {"mean": [1, 2], "std": 1}, "one for each channel"),
         (pooled(), NAMES, {"size": 8}, "No option size"),
-        (pooled()[:-1], NAMES, {}, "no linear head"),
-        (Scaled(*pooled()), NAMES, {}, "no linear head"),
-        (nn.Sequential(Noisy(), *pooled()), NAMES, {}, "other logits once wrapped"),
+        (pooled(), NAMES, {"mean": 124, "std": 58}, "by 255"),
+        (pooled(), NAMES, {"image_size": (3, 32, 32)}, "a height and a width"),
+        (nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), NAMES, {}, "Found no head"),
+        (nn.Sequential(Noisy(), *pooled()), NAMES, {}, "random even in eval mode"),
         (Digits(), NAMES, {"image_size": 20}, "does not run on 20×20"),
         (pooled().state_dict(), NAMES, {}, "Expected a torch.nn.Module"),
     ],
@@ -251,6 +257,8 @@ def test_what_cannot_be_wrapped_exactly_is_refused(network, names, options, mess
         {"architecture": {"backbone": "small_cnn", "pretrained": True}},
         {"architecture": {"backbone": "small_cnn", "bottleneck": 10**9}},
         {"architecture": {"backbone": 5}},
+        {"architecture": {"backbone": "transformers:TimmWrapperForImageClassification"}},
+        {"architecture": {"backbone": "small_cnn", "split": {"layers": ["fc"]}}},
         {"class_names": None},
         {"preprocessing": {"image_size": "large"}},
         {"preprocessing": []},
@@ -281,7 +289,49 @@ def test_another_librarys_model_is_not_overwritten(model):
     assert "resnet18" in Path("config.json").read_text()
 
 
-def test_thin_strip_is_cut_before_it_is_scaled():
-    strip = torch.zeros(1, 3, 2, 2_000_000, dtype=torch.uint8)
-    strip[..., 999_990:1_000_010] = 200
-    assert Preprocessing(224, keep_aspect=True).resize(strip).unique().tolist() == [200]
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ({2: "cat", 0: "ant", 1: "bee"}, NAMES),
+        ({"2": "cat", "0": "ant", "1": "bee"}, NAMES),
+        ({"cat": 2, "ant": 0, "bee": 1}, NAMES),
+        ({"0": 2, "1": 0, "2": 1}, ["1", "2", "0"]),
+        (["crane", "ant", "crane"], ["crane (0)", "ant", "crane (2)"]),
+    ],
+)
+def test_each_output_gets_its_own_name(names, expected):
+    assert SourceModel.wrap(pooled(), names, image_size=8).class_names == expected
+
+
+def test_cached_attention_biases_follow_the_weights():
+    small = {"embed_dims": (8, 8, 8, 8), "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)}
+    network = trained(timm.models.tiny_vit.TinyVit(window_sizes=(2,) * 4, **small, **SMALL)).eval()
+    images = torch.rand(4, 3, 64, 64)
+    for name, weight in network.named_parameters():
+        weight.data *= 10 if ".attn." in name else 1
+    network(images)  # Fills the caches, with tensors that deepcopy refuses.
+    model = SourceModel.wrap(network, NAMES, image_size=64)
+    for each in (network, model):
+        for name, weight in each.named_parameters():
+            weight.data *= -30 if name.endswith("attention_biases") else 1
+    stale = network(images)
+    fresh = network.train().eval()(images)
+    assert not torch.allclose(stale, fresh, atol=1e-3)
+    torch.testing.assert_close(model(images).logits, fresh, atol=1e-4, rtol=1e-4)
+
+
+def test_batch_norm_without_statistics_uses_the_batchs():
+    network, images = pooled(), torch.rand(4, 3, 16, 16)
+    network[1] = nn.BatchNorm2d(6, track_running_stats=False)
+    model = SourceModel.wrap(network, NAMES)
+    torch.testing.assert_close(model(images).logits, logits_of(network, images))
+    network.load_state_dict(network_state(adapted(model, images)).weights)
+
+
+def test_strided_pointwise_convolution_of_few_channels_is_not_channels_last():
+    def layout(name):
+        with torch.device("meta"):
+            return _memory_layout(timm.create_model(name), Architecture(name))
+
+    assert layout("repvgg_a0") == layout("fastvit_t8") == torch.contiguous_format
+    assert layout("resnet18") == torch.channels_last

@@ -28,17 +28,34 @@ class CommandParser(argparse.ArgumentParser):
 
     def add_model_options(self) -> None:
         """Add the options that ``model_options`` reads."""
-        self.add_setting("model.network", help="A timm name, torchvision:NAME, or my_file.MyNet.")
+        add = self.add_setting
+        add("model.network", help="A timm name, torchvision:NAME, small_cnn, or my_file.MyNet.")
         self.add_class_order("model.class_names", "For weights, the classes in their order")
-        self.add_setting("model.image_size", type=int, help="The side of the network's input.")
-        self.add_setting("model.mean", type=numbers, help="Such as 0.5 or '[0.49,0.46,0.41]'.")
-        self.add_setting("model.std", type=numbers, help="Likewise.")
+        self.add_class_order("model.classes", "Predict only among these classes")
+        add("model.image_size", type=pixels, help="The network's input: 96, or '[64,256]'.")
+        add("model.mean", type=numbers, help="Such as 0.5 or '[0.49,0.46,0.41]'.")
+        add("model.std", type=numbers, help="Likewise.")
+        add("model.margin", type=pixels, help="Resize to this much more, then crop the centre.")
+        add("model.keep_aspect", type=boolean, help="Crop the longer side, and do not squeeze.")
+        add("model.interpolation", choices=("bilinear", "bicubic", "nearest"))
+        add("model.flips", type=boolean, help="Whether augmentations may mirror an image.")
+        add("model.channels", type=int, help="1 for a network that reads grey images.")
 
 
 def model_options(options: argparse.Namespace) -> dict[str, Any]:
     """The keywords for ``import_model``."""
-    return {k: vars(options)[k] for k in ("network", "class_names", "image_size", "mean", "std")}
+    from sfda.models.importing import MODEL_OPTIONS
+
+    return {name: vars(options)[name] for name in MODEL_OPTIONS}
 
 
 def numbers(text: str) -> list[float]:
     return [float(part) for part in text.strip("[]() ").split(",")]
+
+
+def pixels(text: str) -> list[int]:
+    return [int(part) for part in text.strip("[]() ").split(",")]
+
+
+def boolean(text: str) -> bool:
+    return bool(["false", "true"].index(text.lower()))

@@ -1,14 +1,20 @@
-"""The networks that can be built from a name, and so rebuilt from a model folder."""
+"""What a model folder records about a network, so that it can be built again."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from sfda._utils.errors import check_range
-from sfda.models.libraries import TORCHVISION, build_named, own_preprocessing
-from sfda.models.preprocessing import Preprocessing
+from sfda._utils.errors import InputError, check_range
+from sfda.models.copying import HOOKED
+from sfda.models.heads import LinearSplit, NonlinearHead, Split, split_from
+from sfda.models.hugging_face import TRANSFORMERS, build_classifier
+from sfda.models.libraries import TORCHVISION, TRANSFORMING_INPUT, build_named, own_preprocessing
+from sfda.models.preprocessing import Preprocessing, Size, checked_size, pair
+from sfda.models.probing import find_inputs
 from sfda.models.splitting import split_head
 
 SMALL_CNN = "small_cnn"
@@ -20,27 +26,53 @@ CUSTOM = "custom"
 class Architecture:
     """Backbone → optional bottleneck (linear, BatchNorm) → linear head.
 
+    The first three fields describe a model to train. Wrapping and importing fill the others.
+
     Args:
         backbone: ``small_cnn``, a timm name such as ``resnet50.tv_in1k``, or ``torchvision:NAME``.
         bottleneck: The width of the bottleneck; 0 leaves it out.
         weight_norm: Whether the head is weight-normalised.
+        split: Where the head of a wrapped network is.
+        settings: The config of a network of transformers.
+        transform_input: torchvision's option of that name, for GoogLeNet and Inception.
+        hooked_weight_norm: Whether a wrapped head had the old form of weight norm.
+        all_classes: The number of classes before some were chosen.
+        chosen_classes: Their indices.
     """
 
     backbone: str
     bottleneck: int = 256
     weight_norm: bool = True
+    split: Split | None = None
+    settings: dict[str, Any] | None = None
+    transform_input: bool | None = None
+    hooked_weight_norm: bool | None = None
+    all_classes: int | None = None
+    chosen_classes: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.transform_input is None and self.backbone in TRANSFORMING_INPUT:
+            object.__setattr__(self, "transform_input", True)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        architecture = cls(**config)
+        return replace(architecture, split=config.get("split") and split_from(config["split"]))
+
+    def config(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     def build(
-        self, num_classes: int, image_size: int | None, pretrained: bool
+        self, num_classes: int, image_size: Size | None, pretrained: bool
     ) -> tuple[nn.Module, nn.Module, nn.Linear, Preprocessing]:
         """Make the three parts, and the preprocessing of the standard recipe."""
+        image_size = image_size and checked_size("image_size", image_size)
         if self.backbone == SMALL_CNN:
             backbone, preprocessing = _small_cnn(image_size or 32)
         else:
-            backbone, preprocessing = _named_backbone(self.backbone, image_size, pretrained)
+            backbone, preprocessing = self._named_backbone(image_size, pretrained)
         with torch.no_grad():
-            size = preprocessing.side - preprocessing.margin
-            width = backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
+            width = backbone.eval()(torch.zeros(1, 3, *preprocessing.shape)).shape[1]
         bottleneck: nn.Module = nn.Identity()
         if check_range("bottleneck", self.bottleneck, 0, 2**16):
             bottleneck = nn.Sequential(
@@ -48,6 +80,43 @@ class Architecture:
             )
         head = _xavier_linear(self.bottleneck or width, num_classes)
         return backbone, bottleneck, weight_norm(head) if self.weight_norm else head, preprocessing
+
+    def network(
+        self, outputs: int, image_size: Size | None, channels: int = 3, pretrained: bool = False
+    ) -> nn.Module:
+        """The library's whole classifier."""
+        if self.backbone.startswith(TRANSFORMERS):
+            class_name = self.backbone.removeprefix(TRANSFORMERS)
+            return build_classifier(class_name, self.settings or {}, outputs)
+        transforms = bool(self.transform_input)
+        return build_named(self.backbone, outputs, image_size, pretrained, channels, transforms)
+
+    def rebuild(self, preprocessing: Preprocessing) -> tuple[nn.Module, nn.Linear | NonlinearHead]:
+        """The backbone and the head of a library's network that was wrapped, untrained."""
+        assert self.split is not None
+        outputs = int(check_range("outputs", self.split.outputs, 1, 2**20))
+        network = self.network(outputs, preprocessing.image_size, preprocessing.channels)
+        backbone, head = self.split.apply(network)
+        if self.weight_norm:
+            vars(weight_norm(head))[HOOKED] = ["weight"] if self.hooked_weight_norm else []
+        return backbone, head
+
+    def _named_backbone(
+        self, image_size: Size | None, pretrained: bool
+    ) -> tuple[nn.Module, Preprocessing]:
+        # timm leaves out the head for 0 classes; torchvision's weights fit 1,000 alone.
+        has_head = self.backbone.startswith(TORCHVISION)
+        network = self.network(1000 if has_head else 0, image_size, pretrained=pretrained)
+        own = own_preprocessing(network)
+        size = image_size or own.get("image_size", 224)
+        if has_head:
+            parts = split_head(network, find_inputs(network, size, channels=3), 1000)
+            if not isinstance(parts.split, LinearSplit):
+                raise InputError(f"{self.backbone} has no linear head to replace. Take another.")
+            network = parts.backbone
+        # The recipe resizes to 256 for a crop of 224.
+        rows, columns = (round(side / 7) for side in pair(size))
+        return network, Preprocessing(size, own["mean"], own["std"], margin=(rows, columns))
 
 
 def _xavier_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -57,25 +126,12 @@ def _xavier_linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def _small_cnn(image_size: int) -> tuple[nn.Module, Preprocessing]:
+def _small_cnn(image_size: Size) -> tuple[nn.Module, Preprocessing]:
     """Three strided convolutions, for digit-sized images."""
-    check_range(f"image_size of {SMALL_CNN}", image_size, 8, 128)
+    checked_size(f"image_size of {SMALL_CNN}", image_size, 8, 128)
     layers: list[nn.Module] = []
     for inputs, outputs, kernel in [(3, 32, 5), (32, 64, 3), (64, 128, 3)]:
         convolution = nn.Conv2d(inputs, outputs, kernel, stride=2, padding=kernel // 2, bias=False)
         layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
     preprocessing = Preprocessing(image_size, mean=(0.5,) * 3, std=(0.5,) * 3, flips=False)
     return nn.Sequential(*layers, nn.Flatten()), preprocessing
-
-
-def _named_backbone(
-    name: str, image_size: int | None, pretrained: bool
-) -> tuple[nn.Module, Preprocessing]:
-    # timm leaves out the head for 0 classes; torchvision's weights fit 1,000 alone.
-    has_head = name.startswith(TORCHVISION)
-    network = build_named(name, 1000 if has_head else 0, image_size, pretrained)
-    own = own_preprocessing(network, image_size)
-    size = image_size or own.get("image_size", 224)
-    backbone = split_head(network, size, channels=3).backbone if has_head else network
-    # The recipe resizes to 256 for a crop of 224.
-    return backbone, Preprocessing(size, own["mean"], own["std"], margin=round(size / 7))

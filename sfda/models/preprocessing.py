@@ -1,8 +1,9 @@
 """How an image of any size becomes a network's input."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,45 +12,62 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
-from sfda._utils.errors import InputError, check_range
+from sfda._utils.errors import InputError, abbreviate, check_range
 from sfda._utils.randomness import SampleRng
 
+Size = int | tuple[int, int]
+"""One number for both axes, or the height and the width."""
+
 LONGEST_ASPECT = 8
+INTERPOLATIONS = {
+    "bilinear": InterpolationMode.BILINEAR,
+    "bicubic": InterpolationMode.BICUBIC,
+    "nearest": InterpolationMode.NEAREST_EXACT,  # Pillow's nearest.
+}
+RESIZING = ("margin", "keep_aspect", "interpolation", "floor_crop")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize to a square, crop, and normalise last.
+    """Resize, crop, and normalise last.
 
     Args:
-        image_size: The side of the network's input. Images of this size are taken as they are.
-            With None, all are.
+        image_size: The network's input: a side, or (height, width). Images of this size are taken
+            as they are. With None, all are.
         mean: Subtracted from each channel of a [0, 1] image.
         std: Divides each channel.
-        margin: How many pixels larger than ``image_size`` the square is before the crop.
-        keep_aspect: Scale the shorter side and cut the longer, instead of squeezing the image.
+        margin: How many pixels larger than ``image_size`` an image is before the crop.
+        keep_aspect: Scale the shorter side and crop the longer, instead of squeezing the image.
         interpolation: How to resample.
         flips: Whether a mirrored image keeps its class. Digits and text do not.
         channels: 1 for a network that reads grey images.
+        floor_crop: Round the centre crop's offset down, as transformers does. torchvision and
+            timm round it to the nearest.
+
+    Example:
+        >>> print(Preprocessing((64, 256), mean=0.5, std=0.25))
+        resize to 64×256 (bilinear); RGB in [0, 1], mean 0.5, std 0.25
     """
 
-    image_size: int | None
+    image_size: Size | None
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
-    margin: int = 0
+    margin: Size = 0
     keep_aspect: bool = False
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     flips: bool = True
     channels: int = 3
+    floor_crop: bool = False
 
     def __post_init__(self) -> None:
         if self.image_size is not None:
-            if not isinstance(self.image_size, int):
-                raise InputError(f"image_size is the side of a square, got {self.image_size!r}.")
-            check_range("image_size", self.image_size, 8, 4096)
-        check_range("margin", self.margin, 0, 4096 if self.image_size else 0)
-        if self.channels not in (1, 3) or self.interpolation not in ("bilinear", "bicubic"):
-            raise InputError("channels must be 1 or 3, and interpolation bilinear or bicubic.")
+            object.__setattr__(self, "image_size", checked_size("image_size", self.image_size))
+        most = 4096 if self.image_size else 0
+        object.__setattr__(self, "margin", checked_size("margin", self.margin, 0, most))
+        if self.channels not in (1, 3):
+            raise InputError(f"channels must be 1 or 3, got {self.channels!r}.")
+        if self.interpolation not in INTERPOLATIONS:
+            raise InputError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}.")
         for name in ("mean", "std"):
             values = np.ravel(np.asarray(getattr(self, name), float)).tolist()
             values = values[:1] * self.channels if len(set(values)) == 1 else values
@@ -58,45 +76,73 @@ class Preprocessing:
             object.__setattr__(self, name, tuple(values))
         if min(self.std) <= 0:
             raise InputError(f"std must be above 0, got {self.std}.")
+        if min(self.mean) > 1:
+            raise InputError(
+                f"mean and std are for pixels in [0, 1]: divide {self.mean} and {self.std} by 255."
+            )
+
+    def __str__(self) -> str:
+        colours = "RGB" if self.channels == 3 else "grey"
+        mean, std = (
+            f"{values[0]:g}" if len(set(values)) == 1 else f"[{','.join(f'{v:g}' for v in values)}]"
+            for values in (self.mean, self.std)
+        )
+        return f"{self.describe_resizing()}; {colours} in [0, 1], mean {mean}, std {std}"
+
+    def describe_resizing(self) -> str:
+        if self.image_size is None:
+            return "no resizing"
+        size, resized = ("{}×{}".format(*shape) for shape in (self.shape, self.resized_shape))
+        if self.keep_aspect:
+            is_square = len(set(self.resized_shape)) == 1
+            target = f"the shorter side to {self.side}" if is_square else f"to cover {resized}"
+        else:
+            target = f"to {resized}"
+        crop = f", crop the central {size}" if self.keep_aspect or self.margin else ""
+        return f"resize {target} ({self.interpolation}){crop}"
 
     @property
-    def side(self) -> int:
-        """The side of the square that crops are taken from; 0 without an ``image_size``."""
-        return (self.image_size or 0) + self.margin
+    def shape(self) -> tuple[int, int]:
+        """The height and width of the network's input; zeros without an ``image_size``."""
+        return pair(self.image_size or 0)
 
     @property
     def resized_shape(self) -> tuple[int, int]:
-        """The height and width that ``resize`` gives; zeros without an ``image_size``."""
-        return self.side, self.side
+        """The height and width that crops are taken from; zeros without an ``image_size``."""
+        (height, width), margins = self.shape, pair(self.margin)
+        return height + margins[0], width + margins[1]
+
+    @property
+    def side(self) -> int:
+        """The longer side of ``resized_shape``."""
+        return max(self.resized_shape)
 
     def resize(self, images: Tensor) -> Tensor:
-        """Bring (batch, 3, H, W) to (batch, 3, side, side)."""
-        fits = images.shape[2:] == (self.image_size, self.image_size)
+        """Bring (batch, 3, H, W) to ``resized_shape``."""
+        fits = images.shape[2:] == self.shape
         if self.image_size is None or (fits and not self.margin):
             return images
         if fits:
-            before = self._centre
-            return F.pad(images, (before, self.margin - before) * 2, mode="replicate")
+            (top, left), (rows, columns) = self._corner, pair(self.margin)
+            return F.pad(images, (left, columns - left, top, rows - top), mode="replicate")
         if images.is_floating_point():
             # Files are resampled in 8 bits, and a tensor must give the same pixels as its file.
             images = (images * 255).round().to(torch.uint8)
-        if self.keep_aspect:  # Scaled whole, a thin strip would fill the memory.
-            longest = LONGEST_ASPECT * min(images.shape[2:])
-            images = center_crop(images, [min(length, longest) for length in images.shape[2:]])
-        size = [self.side] if self.keep_aspect else [self.side, self.side]
-        resized = resize(images, size, InterpolationMode(self.interpolation))
-        return center_crop(resized, [self.side, self.side]) if self.keep_aspect else resized
+        if self.keep_aspect:
+            return self._cover(images)
+        return resize(images, list(self.resized_shape), INTERPOLATIONS[self.interpolation])
 
     def crop(self, images: Tensor, rng: SampleRng | None = None) -> Tensor:
         """Take the centre of resized images or, given ``rng``, a random crop and flip of each."""
-        size = self.image_size or max(images.shape[2:])
+        height, width = self.shape if self.image_size else images.shape[2:]
         if rng is None or not len(images):
-            start = self._centre
-            return images[:, :, start : start + size, start : start + size]
+            top, left = self._corner
+            return images[:, :, top : top + height, left : left + width]
         draws = rng.uniform("crop", 3)
-        corners = (draws[:, :2] * (self.margin + 1)).long().to(images.device, non_blocking=True)
         if self.margin:
-            windows = images.unfold(2, size, 1).unfold(3, size, 1)
+            corners = (draws[:, :2] * (torch.tensor(pair(self.margin)) + 1)).long()
+            corners = corners.to(images.device, non_blocking=True)
+            windows = images.unfold(2, height, 1).unfold(3, width, 1)
             rows = torch.arange(len(images), device=images.device)
             images = windows[rows, :, corners[:, 0], corners[:, 1]]
         if self.flips:
@@ -104,9 +150,57 @@ class Preprocessing:
             images = torch.where(flipped[:, None, None, None], images.flip(3), images)
         return images
 
+    def _cover(self, images: Tensor) -> Tensor:
+        """Scale both axes alike until they reach ``resized_shape``, and crop the excess."""
+        (height, width), (h, w) = self.resized_shape, images.shape[2:]
+        # Scaled whole, a thin strip would fill the memory.
+        h = min(h, math.ceil(LONGEST_ASPECT * w * height / width))
+        w = min(w, math.ceil(LONGEST_ASPECT * h * width / height))
+        scaled = [max(height, width * h // w), max(width, height * w // h)]
+        images = resize(center_crop(images, [h, w]), scaled, INTERPOLATIONS[self.interpolation])
+        # So that this crop and the later one together make one centre crop.
+        top, left = (
+            self._half(length - size) - start
+            for length, size, start in zip(scaled, self.shape, self._corner, strict=True)
+        )
+        return images[:, :, top : top + height, left : left + width]
+
     @property
-    def _centre(self) -> int:
-        return round(self.margin / 2)
+    def _corner(self) -> tuple[int, int]:
+        rows, columns = pair(self.margin)
+        return self._half(rows), self._half(columns)
+
+    def _half(self, excess: int) -> int:
+        return excess // 2 if self.floor_crop else round(excess / 2)
+
+
+def with_given(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay the fields that a user gave over a model's own.
+
+    A given size stands for a plain resize to it, so the model's own way of resizing is dropped.
+
+    >>> with_given({"image_size": 224, "margin": 32, "flips": False}, {"image_size": 96})
+    {'image_size': 96, 'flips': False}
+    """
+    known = [field.name for field in fields(Preprocessing)]
+    if odd := sorted(set(given) - set(known)):
+        raise InputError(f"No option {abbreviate(odd)}: the options are {', '.join(known)}.")
+    dropped = RESIZING if "image_size" in given else ()
+    return {name: value for name, value in own.items() if name not in dropped} | dict(given)
+
+
+def checked_size(name: str, size: Any, low: int = 8, high: int = 4096) -> Size:
+    """Bring a side, or a height and a width, into one form: a square is one number."""
+    sides = np.ravel(size).tolist()
+    if len(sides) not in (1, 2) or any(type(side) is not int for side in sides):
+        raise InputError(f"{name} is a side, or a height and a width, in pixels: got {size!r}.")
+    for side in sides:
+        check_range(name, side, low, high)
+    return sides[0] if len(set(sides)) == 1 else tuple(sides)
+
+
+def pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def to_unit_range(images: Tensor) -> Tensor:

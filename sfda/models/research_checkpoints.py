@@ -12,7 +12,9 @@ from torch import Tensor
 
 from sfda._utils.errors import InputError
 from sfda.models.architecture import Architecture
-from sfda.models.weights import read_checkpoint, state_dict_in, under
+from sfda.models.auxiliary import under
+from sfda.models.state_dicts import state_dict_in
+from sfda.models.weights import read_checkpoint
 
 SHOT_FILES = ("source_F.pt", "source_B.pt", "source_C.pt")
 GLC_PREFIXES = ("backbone_layer.", "feat_embed_layer.", "class_layer.")

@@ -1,21 +1,25 @@
 """The classifier that a user brings, in the one form that the step works with."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+import logging
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from sfda._utils.errors import InputError, abbreviate
+from sfda._utils.errors import InputError
 from sfda._utils.randomness import seeded
 from sfda.models.architecture import CUSTOM, Architecture
-from sfda.models.class_orders import ClassOrder, class_order
+from sfda.models.auxiliary import fit_auxiliary_heads
+from sfda.models.class_orders import ClassOrder, class_indices, class_order, distinct_names
+from sfda.models.copying import own_network
 from sfda.models.folder import (
     load_strictly,
     read_config,
@@ -23,12 +27,19 @@ from sfda.models.folder import (
     reading_config,
     write_folder,
 )
+from sfda.models.heads import NonlinearHead, computes, linear_of, write_weights
+from sfda.models.hugging_face import TRANSFORMERS
+from sfda.models.libraries import with_tag
+from sfda.models.migration import stored_architecture
 from sfda.models.norm import is_norm_layer, replace_batch_norms
-from sfda.models.preprocessing import Preprocessing, to_unit_range
-from sfda.models.splitting import agree, private_copy, split_head
+from sfda.models.preprocessing import Preprocessing, Size, to_unit_range, with_given
+from sfda.models.probing import agree
+from sfda.models.splitting import run_parts
 from sfda.models.tapered import restore_own_shares
-from sfda.models.wrapping import split_network
-from sfda.types import UNKNOWN, Activations
+from sfda.models.wrapping import Wrapped, split_network, stated_fields
+from sfda.types import Activations
+
+log = logging.getLogger(__name__)
 
 Part = Literal["all", "features", "norm", "head"]
 """Everything, all but the classifier, the norm layers' scale and shift, or the classifier."""
@@ -50,20 +61,31 @@ class SourceModel(nn.Module):
     std: Tensor
     prototypes: Tensor | None
     """The mean source feature of each class, if the model was trained with ``save_prototypes``."""
+    full_head: nn.Linear | None
+    """After ``with_classes``, the head for all classes. Only an export reads it."""
+    origin: Path | None = None
+    """The folder that the model was read from, which a save must not replace unasked."""
 
     def __init__(
         self,
         backbone: nn.Module,
         bottleneck: nn.Module,
-        head: nn.Linear,
+        head: nn.Linear | NonlinearHead,
         preprocessing: Preprocessing,
         class_names: Sequence[str],
         architecture: Architecture,
     ) -> None:
         super().__init__()
-        self.class_names = _checked_names(class_names, head.out_features)
         self.preprocessing, self.architecture = preprocessing, architecture
         self.backbone, self.bottleneck, self.head = backbone, bottleneck, head
+        self.register_module("full_head", None)
+        if architecture.chosen_classes is not None:
+            self._narrow_head(list(architecture.chosen_classes))
+        if (outputs := self.head.out_features) != len(class_names):
+            raise InputError(
+                f"The head has {outputs} outputs, but {len(class_names)} classes are named."
+            )
+        self.class_names = distinct_names(class_names)
         for name in ("mean", "std"):
             values = getattr(preprocessing, name)
             # Over channels-last pixels, one number is applied several times as fast as three.
@@ -72,35 +94,35 @@ class SourceModel(nn.Module):
         self.register_buffer("prototypes", None)
         replace_batch_norms(self)
         self.eval()
-        # Channels last is faster, but breaks the x.view(len(x), -1) of many a custom network.
-        self.layout = torch.contiguous_format
-        if architecture.backbone != CUSTOM:
-            self.layout = torch.channels_last
-            self.to(memory_format=self.layout)
+        self.layout = _memory_layout(backbone, architecture)
+        self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     @classmethod
     def create(
         cls,
         architecture: Architecture,
         class_names: Sequence[str],
-        image_size: int | None = None,
+        image_size: Size | None = None,
         pretrained: bool = False,
     ) -> Self:
         """Make a model with an untrained head."""
+        if pretrained:
+            architecture = replace(architecture, backbone=with_tag(architecture.backbone))
         parts = architecture.build(len(class_names), image_size, pretrained)
         return cls(*parts, class_names, architecture)
 
     @classmethod
     def wrap(cls, network: nn.Module, class_names: ClassOrder, **preprocessing: Any) -> Self:
-        """Take a copy of a timm or torchvision classifier, or of any module with a linear head.
+        """Take a copy of any image classifier.
 
-        timm and torchvision state their preprocessing. Any other network gets [0, 1] images at the
-        size they come in, unless it can take only one.
+        Where no preprocessing is given, that of the network's library is assumed. Any other network
+        gets [0, 1] images at the size they come in, unless it can take only one.
 
         Args:
             network: The classifier, with its weights. It is left as it is.
-            class_names: The classes in the order of its outputs.
-            **preprocessing: Fields of ``Preprocessing``, such as image_size, mean and std.
+            class_names: The classes in the order of its outputs, or a mapping such as ``id2label``.
+            **preprocessing: The ``transform`` that it is evaluated with, or fields of
+                ``Preprocessing`` such as image_size, mean and std.
 
         Example:
             >>> net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4 * 14 * 14, 2))
@@ -108,76 +130,107 @@ class SourceModel(nn.Module):
             >>> model.preprocessing.image_size, model.feature_dim
             (16, 784)
         """
+        names = distinct_names(class_order(class_names))
         with seeded(0), torch.inference_mode(False), torch.no_grad():
-            parts, own, architecture = split_network(network, preprocessing)
-            names = class_order(class_names)
-            model = cls(parts.backbone, nn.Identity(), parts.head, own, names, architecture)
-            if not agree(model.backbone(parts.inputs.clone()), parts.features):
-                raise InputError(
-                    f"{type(network).__name__} gives other logits once wrapped. It may be random "
-                    "in eval mode, use its head twice, or have a BatchNorm of its own making."
-                )
+            model = cls.from_wrapped(split_network(network, len(names), preprocessing), names)
             return model.to(next(network.parameters()).device)
 
     @classmethod
+    @torch.no_grad()
+    def from_wrapped(cls, wrapped: Wrapped, class_names: Sequence[str]) -> Self:
+        parts, inputs, preprocessing, architecture = wrapped
+        model = cls(
+            parts.backbone, nn.Identity(), parts.head, preprocessing, class_names, architecture
+        )
+        found = run_parts(model.backbone, model.head, inputs.contiguous(memory_format=model.layout))
+        if not all(map(agree, found, (parts.logits, parts.features))):
+            raise InputError(
+                "The network gives other logits with sfda's batch-norm layers in place of its own. "
+                "A subclass of BatchNorm that computes something else cannot be adapted."
+            )
+        log.info("Preprocessing: %s", preprocessing)
+        return model
+
+    @classmethod
     def load(
-        cls, folder: str | PathLike[str], network: nn.Module | None = None, **preprocessing: Any
+        cls,
+        folder: str | PathLike[str],
+        network: nn.Module | str | None = None,
+        **preprocessing: Any,
     ) -> Self:
         """Read a model folder. Nothing is downloaded, and no code that it names is imported.
 
         Args:
             folder: The model folder.
             network: The custom network that was wrapped, with any weights. It is left as it is.
-            **preprocessing: Fields of ``Preprocessing`` that replace the stored ones.
+            **preprocessing: As for ``wrap``, in place of what is stored.
         """
         folder = Path(folder)
         config, weights = read_config(folder), read_weights(folder, "model")
-        with reading_config(folder), seeded(0):
-            architecture, names = Architecture(**config["architecture"]), config["class_names"]
-            own = Preprocessing(**config["preprocessing"] | preprocessing)
-            if architecture.backbone != CUSTOM:
-                layers = architecture.build(len(names), own.image_size, pretrained=False)[:3]
-            elif network is not None:
-                parts = split_head(private_copy(network), own.image_size, own.channels)
-                layers = parts.backbone, nn.Identity(), parts.head
-            else:
-                raise InputError(
-                    f"The model in {folder} has a custom network. Pass it in, as `network` or "
-                    "--model.network my_file.MyNet."
-                )
-            model = cls(*layers, own, names, architecture)
-        model.prototypes = weights.get("prototypes")
-        restore_own_shares(model, weights)
-        load_strictly(model, weights, folder)
+        model = cls.from_config(config, weights, folder, network, **preprocessing)
+        model.origin = folder.resolve()
         return model
 
-    def save(self, folder: str | PathLike[str]) -> None:
+    @classmethod
+    def from_config(
+        cls,
+        config: Mapping[str, Any],
+        weights: Mapping[str, Tensor],
+        origin: Any,
+        network: nn.Module | str | None = None,
+        **preprocessing: Any,
+    ) -> Self:
+        """Build a model from its ``config()`` and state dict. ``origin`` is for messages."""
+        given = stated_fields(preprocessing)
+        module = None if network is None else own_network(network)
+        with reading_config(origin), seeded(0), torch.inference_mode(False):
+            architecture = stored_architecture(config["architecture"], weights, module)
+            names, stored = config["class_names"], Preprocessing(**config["preprocessing"])
+            own = Preprocessing(**with_given(asdict(stored), given))
+            if own.image_size == stored.image_size:  # Stating it again changes nothing.
+                own = replace(stored, **given)
+            layers = _untrained(architecture, own, len(names), module, origin)
+            model = cls(*layers, own, names, architecture)
+            model.prototypes = weights.get("prototypes")
+            restore_own_shares(model, weights)
+            load_strictly(model, fit_auxiliary_heads(model, weights), origin)
+        return model
+
+    def save(self, folder: str | PathLike[str], overwrite: bool = False) -> None:
         """Write a model folder. ``Adapter.save`` adds the predictor."""
-        write_folder(Path(folder), self.config(), {"model": self})
+        write_folder(Path(folder), self.config(), {"model": self}, overwrite)
 
     def config(self) -> dict[str, Any]:
         return {
-            "architecture": asdict(self.architecture),
+            "architecture": self.architecture.config(),
             "class_names": self.class_names,
             "preprocessing": asdict(self.preprocessing),
         }
 
     def fingerprint(self) -> str:
-        """Changes with the weights, the classes and the preprocessing."""
-        digest = hashlib.sha256(ascii(self.config()).encode())
+        """Changes with the weights, the classes and the preprocessing, but not with the format."""
+        config = self.config()
+        config["architecture"].pop("split", None)
+        for section, key in [("architecture", "transform_input"), ("preprocessing", "floor_crop")]:
+            if not config[section].get(key):
+                config[section].pop(key, None)
+        digest = hashlib.sha256(ascii(config).encode())
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def forward(self, images: Tensor) -> Activations:
         """Run (batch, 3, H, W) images of any size, uint8 or float in [0, 1]."""
-        if images.shape[2:] != (self.preprocessing.image_size,) * 2:
+        if images.shape[2:] != self.preprocessing.shape:
             images = self.preprocessing.crop(self.preprocessing.resize(images))
         images = to_unit_range(images)
         if self.preprocessing.channels == 1:
             images = rgb_to_grayscale(images)
-        inputs = (images - self.mean).div_(self.std)
-        embeddings = self.backbone(inputs.contiguous(memory_format=self.layout)).float()
+        inputs = (images - self.mean).div_(self.std).contiguous(memory_format=self.layout)
+        if isinstance(self.head, NonlinearHead):
+            logits, features = self.backbone(inputs)
+            return Activations(logits[:, self.head.rows], features, features)
+        embeddings = self.backbone(inputs).float()
         # Mixed precision is for the backbone; entropy and similarities need more digits.
         with torch.autocast(images.device.type, enabled=False):
             features = self.bottleneck(embeddings)
@@ -186,13 +239,57 @@ class SourceModel(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
+    @torch.no_grad()
+    def set_head(self, weight: Tensor, bias: Tensor | None = None) -> bool:
+        """Make the logits ``features @ weight.T + bias``. A head without a bias gains none.
+
+        Returns:
+            False, with nothing changed, if the head cannot compute this, as a cosine head cannot.
+        """
+        if not isinstance(self.head, nn.Linear):
+            return False
+        before = deepcopy(self.head.state_dict())
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
+        write_weights(self.head, weight, bias)
+        if not (is_set := computes(self.head, weight, bias)):
+            self.head.load_state_dict(before)
+        return is_set
+
+    @torch.no_grad()
+    def with_classes(self, classes: ClassOrder) -> Self:
+        """A copy that predicts only among these of the model's classes, in this order."""
+        rows = class_indices(class_order(classes), self.class_names)
+        model, architecture = deepcopy(self), self.architecture
+        model.class_names = distinct_names([self.class_names[row] for row in rows])
+        model.prototypes = None if self.prototypes is None else self.prototypes[rows]
+        chosen = [(architecture.chosen_classes or range(self.num_classes))[row] for row in rows]
+        model.head = model.head_for_all_classes()
+        model._narrow_head(chosen)
+        count = architecture.all_classes or self.num_classes
+        model.architecture = replace(architecture, all_classes=count, chosen_classes=chosen)
+        return model
+
+    def head_for_all_classes(self) -> nn.Linear | NonlinearHead:
+        """The head with a row for each of the network's classes, as adapted so far."""
+        if self.full_head is None:
+            return self.head
+        head, rows = deepcopy(self.full_head), self.architecture.chosen_classes
+        weight, bias = head.weight.detach().clone(), head.bias
+        weight[rows] = self.head.weight.detach()
+        if self.head.bias is not None:
+            bias.data[rows] = self.head.bias.detach()
+        write_weights(head, weight, bias)
+        return head
+
     def part(self, part: Part) -> list[nn.Parameter]:
         """The parameters of one part."""
         if part == "norm":
             layers = filter(is_norm_layer, self.modules())
             return [weight for layer in layers for weight in layer.parameters(recurse=False)]
-        features = [*self.backbone.parameters(), *self.bottleneck.parameters()]
-        head = list(self.head.parameters())
+        is_inside = isinstance(self.head, NonlinearHead)
+        head = self.head.weights() if is_inside else list(self.head.parameters())
+        body, in_head = [*self.backbone.parameters(), *self.bottleneck.parameters()], set(head)
+        features = [weight for weight in body if weight not in in_head]
         return {"all": features + head, "features": features, "head": head}[part]
 
     @property
@@ -212,18 +309,57 @@ class SourceModel(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
+    def _narrow_head(self, rows: list[int]) -> None:
+        head = self.head
+        if isinstance(head, NonlinearHead):
+            head.rows = rows
+        elif computes(head, head.weight, head.bias):
+            bias = None if head.bias is None else head.bias[rows]
+            self.head = linear_of(head.weight[rows], bias, is_parametrized(head))
+            self.full_head = head.requires_grad_(False)
+        else:
+            raise InputError("To choose classes of this head, import the model's weights again.")
 
-def _checked_names(class_names: Sequence[str], outputs: int) -> list[str]:
-    names = [str(name) for name in class_names]
-    if len(names) != outputs:
-        raise InputError(f"The head has {outputs} outputs, but {len(names)} classes are named.")
-    if len(names) < 2:
-        raise InputError(f"A classifier needs at least two classes, got {len(names)}.")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"Class names must differ, but these repeat: {abbreviate(repeated)}.")
-    if taken := [name for name in names if name.strip().casefold() in (UNKNOWN, "")]:
-        raise InputError(
-            f"No source class may be called {taken[0]!r}: a prediction says {UNKNOWN!r} for other "
-            "classes, and nothing for an unreadable image. Rename it."
-        )
-    return names
+
+def _untrained(
+    architecture: Architecture,
+    preprocessing: Preprocessing,
+    num_classes: int,
+    network: nn.Module | None,
+    origin: object,
+) -> tuple[nn.Module, nn.Module, nn.Linear | NonlinearHead]:
+    """The backbone, the bottleneck and the head."""
+    if architecture.backbone == CUSTOM:
+        if network is None or architecture.split is None:
+            raise InputError(
+                f"The model in {origin} has a custom network. Pass it in, as `network` or "
+                "--model.network my_file.MyNet."
+            )
+        try:
+            backbone, head = architecture.split.apply(network)
+        except AttributeError as error:
+            raise InputError(f"The model in {origin} has another network: {error}.") from error
+    elif architecture.split is not None:
+        backbone, head = architecture.rebuild(preprocessing)
+    else:
+        count = architecture.all_classes or num_classes
+        return architecture.build(count, preprocessing.image_size, pretrained=False)[:3]
+    return backbone, nn.Identity(), head
+
+
+def _memory_layout(backbone: nn.Module, architecture: Architecture) -> torch.memory_format:
+    """Channels last is faster, where it is safe.
+
+    It breaks the ``x.view(len(x), -1)`` of many a network. And on a CPU, oneDNN writes past its
+    buffer for the weight gradient of a strided 1×1 convolution with under 16 input channels
+    (https://github.com/uxlfoundation/oneDNN/issues/6035).
+    """
+    overruns = any(
+        layer.kernel_size == (1, 1)
+        and max(layer.stride) > 1
+        and layer.in_channels < 16 * layer.groups
+        for layer in backbone.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
+    is_untested = architecture.backbone == CUSTOM or architecture.backbone.startswith(TRANSFORMERS)
+    return torch.contiguous_format if overruns or is_untested else torch.channels_last

@@ -1,94 +1,93 @@
-"""Reading weights out of other people's files, without running anything that is in them."""
+"""Reading other people's files of weights, without running anything that is in them."""
 
-import logging
-import re
+import pickle
 import zipfile
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
 
-from sfda._utils.errors import InputError, abbreviate
-from sfda.models.folder import load_strictly
+from sfda._utils.errors import InputError
 
-log = logging.getLogger(__name__)
+SAVE_WEIGHTS = "Save the network's state_dict() with torch.save, or as .safetensors."
 
-STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
-# The old form of weight norm, and the wrappers that leave their name in the keys.
-RENAMED = {
-    r"weight_g$": "parametrizations.weight.original0",
-    r"weight_v$": "parametrizations.weight.original1",
-    r"^module\.|_orig_mod\.": "",
+# All that a pickle may call, apart from the storages that torch.load resolves itself.
+CALLABLES: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
+    ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
+    ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *_: tensor,
 }
-
-
-class _Inert:
-    """Takes the place of every pickled object that is no tensor and no plain value."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
 
 
 def read_checkpoint(file: Path) -> Any:
     """The content of a safetensors file or of what ``torch.save`` wrote, on the CPU."""
     try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        # Checkpoints often hold a Namespace or the like beside the weights.
-        is_zip = zipfile.is_zipfile(file)
-        others = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
-        with torch.serialization.safe_globals([(_Inert, name) for name in others]):
+        if file.suffix.lower() == ".safetensors":
+            return safetensors.torch.load(file.read_bytes())
+        if program := _program_kind(file):
+            raise InputError(f"{file} is {program}, which cannot be adapted. {SAVE_WEIGHTS}")
+        try:
             return torch.load(file, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError, MemoryError):
+        except pickle.UnpicklingError:  # Settings or scores of some other class lie beside them.
+            return torch.load(file, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
+    except (InputError, FileNotFoundError, PermissionError, MemoryError):
         raise
     except Exception as error:  # A damaged pickle raises errors of every kind.
         raise InputError(
-            f"Cannot read {file}: it is damaged, or holds objects that are not safe to load. "
-            "Save the network's state_dict() with torch.save, or as .safetensors."
+            f"Cannot read {file}: it is damaged, or not a PyTorch file. {SAVE_WEIGHTS}"
         ) from error
 
 
-def state_dict_in(content: Any, origin: object) -> dict[str, Tensor]:
-    """The tensors of a state dict, which may lie inside a training checkpoint."""
-    inner = (content.get(key) for key in STATE_KEYS) if isinstance(content, Mapping) else ()
-    for state in (*inner, content):
-        is_filled = isinstance(state, Mapping) and state
-        if is_filled and all(isinstance(value, Tensor) for value in state.values()):
-            return {_renamed(str(key)): tensor for key, tensor in state.items()}
-    raise InputError(
-        f"{origin} holds no state dict, neither itself nor under {', '.join(STATE_KEYS)}. "
-        "Save the network's state_dict(), not the network."
-    )
+def _program_kind(file: Path) -> str | None:
+    if file.suffix.lower() == ".onnx":
+        return "an ONNX graph"
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+        if "constants.pkl" in names:
+            return "a TorchScript program"
+        if names & {"archive_format", "serialized_exported_program.json"}:
+            return "a program of torch.export"
+    return None
 
 
-def under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+class _Inert(dict[Any, Any]):
+    """Takes the place of any other pickled class or function, and keeps only a mapping's items."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def _ignore(self, *_: Any) -> None: ...
+
+    __call__ = __setstate__ = append = extend = add = _ignore
 
 
-def load_foreign(network: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
-    """Load strictly, from under whichever attribute a LightningModule kept the network in."""
-    own = network.state_dict()
-    names = [name for name, _ in network.named_parameters()]
-    starts = {key.removesuffix(names[0]) for key in weights if key.endswith(names[0])}
-    found = sorted(start for start in starts if all(start + name in weights for name in names))
-    if len(found) > 1:
-        raise InputError(
-            f"{origin} holds several such networks: {abbreviate(start[:-1] for start in found)}. "
-            f"Choose one, as in {origin}#{found[-1][:-1]}"
-        )
-    prefix = found[0] if found else min(starts, key=len, default="")
-    # Old files lack these counters, and nothing reads them.
-    counters = {key: own[key] for key in own if key.endswith("num_batches_tracked")}
-    load_strictly(network, counters | under(prefix, weights), origin)
-    if others := [key for key in weights if not key.startswith(prefix)]:
-        log.warning("Only %s* of %s is used, not %s.", prefix, origin, abbreviate(others))
+class _InertUnpickler(pickle.Unpickler):
+    """Imports nothing. It hands out new objects, since a pickle can set attributes on them."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if (module, name) in CALLABLES:
+            return lambda *args: CALLABLES[module, name](*args)
+        return type("Inert", (_Inert,), {})
+
+    def load(self) -> Any:
+        # For a whole module in the old format, torch would compare its source and write a patch.
+        if storage := getattr(self, "persistent_load", None):
+            self.persistent_load = lambda key: (  # type: ignore[method-assign,assignment]
+                storage(key) if key[0] == "storage" else self.find_class("", "")
+            )
+        return super().load()
 
 
-def _renamed(key: str) -> str:
-    for old, new in RENAMED.items():
-        key = re.sub(old, new, key)
-    return key
+def _load_inertly(file: IO[bytes], **options: Any) -> Any:
+    return _InertUnpickler(file, **options).load()
+
+
+_INERT_PICKLE = SimpleNamespace(__name__="inert", Unpickler=_InertUnpickler, load=_load_inertly)
