@@ -115,9 +115,7 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
     with atomic_write(Path(file)) as opened:
         opened.write(content)
 
-    left_out = [
-        f"resizing. First {model.preprocessing.describe_resizing()}, antialiased."
-    ]
+    left_out = [f"resizing. First {model.preprocessing.describe_resizing()}, antialiased."]
     left_out += [_decision(adapter)] if deployed.predictor is None else []
     shape = "(batch, 3, {}, {})".format(*model.preprocessing.shape)
     return Exported(f"images, float32 RGB in [0, 1], {shape}", names, left_out)

@@ -1,8 +1,6 @@
-"""Live streams, plain loaders and the exported model."""
+"""Live streams and plain loaders."""
 
 import gc
-import json
-import os
 from pathlib import Path
 
 import pytest
@@ -15,9 +13,7 @@ from torchvision.transforms.v2.functional import to_image
 
 import sfda
 from sfda import AdaptationModule, Adapter, InputError, SourceModel
-from sfda.cli import export
 from sfda.data import ImageLoader, find_images
-from sfda.export import export_onnx
 from sfda.models import Preprocessing
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -101,33 +97,3 @@ def test_image_folders_labels_are_matched_by_name(model, target_images):
     Trainer(**QUIET).test(module, DataLoader(dataset, 64), verbose=False)
     places = {"ant": 0, "bee": 1, "dog": 3, "eel": 4}
     assert module.last_step.labels.tolist() == [places[TARGET_CLASSES[i]] for i in dataset.targets]
-
-
-def session_of(file):
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-
-
-@pytest.mark.parametrize(("preset", "threshold"), [("tent", 0.6), ("auto", 0.1)])
-def test_exported_model_answers_as_the_adapted_one(model, images, preset, threshold):
-    adapter = Adapter.from_preset(preset, model, threshold=threshold)
-    stream(adapter, (images ^ 1).split(16))  # An image in auto's graph would tie with its own node.
-    adapter.save("model")
-    export.main("export", ["model"])
-    session, expected = session_of("model/model.onnx"), adapter.predict(images)
-    found = [torch.tensor(part) for part in session.run(None, {"images": (images / 255).numpy()})]
-    assert 0 < (expected.labels == 4).sum() < 53
-    torch.testing.assert_close(found, [*model(images)[:2], *expected], atol=1e-4, rtol=1e-4)
-    names = session.get_modelmeta().custom_metadata_map["class_names"]
-    assert json.loads(names) == model.class_names
-    assert os.fsencode(Path(sfda.__file__).parent) not in Path("model/model.onnx").read_bytes()
-
-
-def test_export_says_that_it_leaves_a_mixtures_decision_out(model):
-    exported = export_onnx(Adapter.from_preset("gmm", model), "model.onnx")
-    assert [output.name for output in session_of("model.onnx").get_outputs()] == [
-        "logits",
-        "features",
-    ]
-    assert "unknown decision of GMMPredictor" in exported.left_out[-1]

@@ -95,7 +95,7 @@ class SourceModel(nn.Module):
         replace_batch_norms(self)
         self.eval()
         self.layout = _memory_layout(backbone, architecture)
-        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.to(memory_format=self.layout)
 
     @classmethod
     def create(
@@ -286,8 +286,9 @@ class SourceModel(nn.Module):
         if part == "norm":
             layers = filter(is_norm_layer, self.modules())
             return [weight for layer in layers for weight in layer.parameters(recurse=False)]
-        is_inside = isinstance(self.head, NonlinearHead)
-        head = self.head.weights() if is_inside else list(self.head.parameters())
+        head = list(self.head.parameters())
+        if isinstance(self.head, NonlinearHead):
+            head = self.head.weights()
         body, in_head = [*self.backbone.parameters(), *self.bottleneck.parameters()], set(head)
         features = [weight for weight in body if weight not in in_head]
         return {"all": features + head, "features": features, "head": head}[part]

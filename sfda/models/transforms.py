@@ -92,8 +92,8 @@ def _normalisation(measure: Measure) -> Preprocessing:
         measure(torch.full((3, RAMP, RAMP), level, dtype=torch.uint8)).flatten(1).median(1).values
         for level in (0, 255)
     )
-    std = 1 / (white - black).double()
-    mean, std = ([float(f"{v:.6g}") + 0 for v in part.tolist()] for part in (-black * std, std))
+    span = (white - black).double()
+    mean, std = ([float(f"{v:.6g}") + 0 for v in x.tolist()] for x in (-black / span, 1 / span))
     return Preprocessing(None, tuple(mean), tuple(std), channels=len(mean))
 
 

@@ -80,7 +80,7 @@ class _InertUnpickler(pickle.Unpickler):
     def load(self) -> Any:
         # For a whole module in the old format, torch would compare its source and write a patch.
         if storage := getattr(self, "persistent_load", None):
-            self.persistent_load = lambda key: (  # type: ignore[method-assign,assignment]
+            self.persistent_load = lambda key: (  # type: ignore[method-assign]
                 storage(key) if key[0] == "storage" else self.find_class("", "")
             )
         return super().load()
