@@ -9,8 +9,7 @@
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
 
-srun sfda fit "$@" \
-    --trainer.devices "$SLURM_NTASKS_PER_NODE" --trainer.num_nodes "$SLURM_JOB_NUM_NODES"
+srun sfda fit "$@"
 status=$?
 if [ "$status" -eq 138 ]; then  # 128 + SIGUSR1: saved ahead of the time limit.
     scontrol requeue "$SLURM_JOB_ID"

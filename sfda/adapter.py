@@ -73,7 +73,7 @@ class Adapter(Counting):
         self,
         model: SourceModel,
         *,
-        in_place: bool = True,
+        in_place: bool = False,
         seed: int = 0,
         num_samples: int | None = None,
         score_source: bool = False,

@@ -43,20 +43,25 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def method_options(name: str | Path) -> dict[str, Any]:
     """Build the components that a config names, as keywords for an Adapter."""
-    from jsonargparse import ArgumentError, ArgumentParser
-
-    from sfda.method import Method
     from sfda.models.importing import MODEL_OPTIONS
 
     settings = read_config(find_config(name)).get("model", {})
     if "backbone" in settings:
         raise InputError(f"{name} trains a source model. Use SourceTrainingModule for that.")
     # A run's config.yaml also holds the options that only the LightningModule has.
-    of_module = "source", "score_source", "at_new_domain", *MODEL_OPTIONS
-    settings = {key: value for key, value in settings.items() if key not in of_module}
+    of_module = "source", "score_source", "at_new_domain", "state", *MODEL_OPTIONS
+    return build_options({k: value for k, value in settings.items() if k not in of_module}, name)
+
+
+def build_options(settings: dict[str, Any], origin: object) -> dict[str, Any]:
+    """Turn the plain settings of a config's ``model`` section into keywords for an Adapter."""
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    from sfda.method import Method
+
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Method, "model")
     try:
         return vars(parser.instantiate(parser.parse_object({"model": settings})).model)
     except ArgumentError as error:
-        raise parser_error(f"{name}:\n{error}") from error
+        raise parser_error(f"{origin}:\n{error}") from error

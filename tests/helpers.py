@@ -84,9 +84,8 @@ def assert_same_run(run_dir, expected_dir, tolerance=0.0):
         results = json.loads((folder / "results.json").read_text())
         curves = pd.read_csv(folder / "metrics.csv").drop(columns="images_per_second")
         answers = pd.read_csv(folder / "predictions.csv", index_col=["path", "prediction"])
-        scores = {
-            k: v for k, v in flatten(results) if v not in ({}, []) and not k.startswith("speed")
-        }
+        scores = {k: v for k, v in flatten(results) if v != {} and not k.startswith("speed")}
+        scores = {k: repr(v) if isinstance(v, list) else v for k, v in scores.items()}
         return answers, curves, scores, weights(folder) if (folder / "model").exists() else {}
 
     (*tables, scores, tensors), (*expected_tables, expected_scores, expected) = map(

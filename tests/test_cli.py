@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,7 @@ def test_own_labeler_and_a_loss_by_name_replace_the_presets(source_folder, targe
     main(["fit", *flags, *command_line(target_images, "run", "comet")])
     assert "had finished before" in capsys.readouterr().out
     Path("my_file.py").write_text(Path("my_file.py").read_text().replace("10", "20"))
+    del sys.modules["my_file"]
     with pytest.raises(InputError, match="the code of your components changed"):
         Run("fit", [*flags, *command_line(target_images, "run", "comet")]).execute()
 
@@ -151,6 +153,8 @@ def test_trainer_limits_and_loggers_work(fit):
         (["--trainer.precision=64"], "bf16-mixed"),
         (["--trainer.max_epochs=0"], "no batch"),
         (["--trainer.accelerator=mps"], "MPS"),
+        (["--trainer.strategy=ddp_spawn"], "devices=1 in a notebook"),
+        (["--continue_from=run"], "drop --model.source"),
         (["--ckpt_path=last"], "same command again"),
     ],
 )

@@ -1,7 +1,6 @@
 """Real processes on gloo give the results of one process."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,12 +15,13 @@ from sfda._utils.ranks import Ranks
 
 
 def launch(size, nodes, *args):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    # This process hosts the rendezvous, so no other can take its port in the meantime.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size // nodes}"]
-    torchrun += [f"--nnodes={nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun += [f"--nnodes={nodes}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    torchrun += [f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=false"]
     script = [several_ranks.__file__, *map(str, args)]
-    jobs = [subprocess.Popen([*torchrun, f"--node-rank={node}", *script]) for node in range(nodes)]
+    jobs = [subprocess.Popen([*torchrun, *script]) for _ in range(nodes)]
     try:
         assert [job.wait(timeout=900) for job in jobs] == [0] * nodes
     finally:

@@ -1,25 +1,24 @@
 """An interrupted run, carried on by the same command, ends as an uninterrupted one."""
 
+import json
 import os
-import random
 import resource
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
-from helpers import assert_same_run, command_line, short_run, write_images
+from helpers import assert_same_run, command_line, short_run
 
 from sfda import AdaptationModule, InputError, SourceModel, presets
 from sfda.callbacks import Checkpoints
 from sfda.cli.run import Run, main
 from sfda.data import ImageLoader, find_images
-from sfda.reporting.run_folder import RunFolder
 
 
 class SignalAfter(lightning.Callback):
@@ -31,7 +30,7 @@ class SignalAfter(lightning.Callback):
     def on_train_batch_start(self, *_):
         self.left -= 1
         if not self.left:
-            os.kill(os.getpid(), self.number)
+            signal.raise_signal(self.number)  # os.kill may hand it to another thread, later.
 
 
 def attempt(args, *callbacks):
@@ -92,6 +91,7 @@ def test_other_settings_are_refused_and_named(arguments):
 
 
 def test_full_disk_keeps_the_last_checkpoint_and_does_not_end_the_run(arguments, caplog):
+    arguments = partial(arguments, save_model=False)  # Its state is as large as a checkpoint.
     attempt(arguments("whole"))
     attempt(arguments("run"), SignalAfter(1))
     saved = Path("run/checkpoint.ckpt").read_bytes()
@@ -159,55 +159,40 @@ def test_module_built_in_python_resumes_without_pickle(source_folder, target_ima
     )
 
 
-def start(args):
-    return subprocess.Popen([sys.executable, "-m", "sfda", "fit", *args], start_new_session=True)
+class SignalJob(lightning.Callback):
+    """Signals every process of the job, as a scheduler does: at a batch, or in the next write."""
+
+    def __init__(self, batch: int, number: int, in_write: bool):
+        self.batch, self.number, self.in_write = batch, number, in_write
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == self.batch and trainer.is_global_zero:
+            if self.in_write:
+                os.fsync = lambda _: os.killpg(0, self.number)
+            else:
+                os.killpg(0, self.number)
 
 
-def wait_for(condition, job):
-    while job.poll() is None and not condition():
-        time.sleep(0.001)
-
-
-def renewed(path):
-    """A condition that holds once the file has been written anew."""
-
-    def stamp():
-        return path.stat().st_mtime_ns if path.exists() else None
-
-    before = stamp()
-    return lambda: stamp() != before
+def job(args, *signalled):
+    """Run `sfda fit` in a process group of its own, and give its exit status."""
+    if signalled:
+        given = dict(zip(("batch", "number", "in_write"), signalled, strict=True))
+        callback = {"class_path": "test_resume.SignalJob", "init_args": given}
+        args = [*args, f"--trainer.callbacks={json.dumps(callback)}"]
+    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    options = {"start_new_session": True, "env": os.environ | {"PYTHONPATH": paths}, "timeout": 600}
+    return subprocess.run([sys.executable, "-m", "sfda", "fit", *args], **options).returncode
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("placement", "kills"), [({"data.num_workers": 2}, 14), ({"trainer.devices": 2}, 6)]
-)
-def test_run_survives_being_killed_at_random_moments(placement, kills, source_folder, tmp_path):
-    images = write_images(tmp_path / "images", ["ant", "bee", "eel"], 1999, shifted=True)
-    options = {
-        "model.source": source_folder,
-        "model.norm": "batch",
-        "data.batch_size": 8,
-    } | placement
-    assert start(command_line(images, "whole", "comet", **options)).wait() == 0
-    args = command_line(images, "run", "comet", **options, checkpoint_minutes=0.002)
-    folder, chance, torn = RunFolder("run"), random.Random(0), 0
-    partial = folder.path / ".checkpoint.ckpt.partial"
-    for kill in range(kills):
-        job = start(args)
-        wait_for(renewed(folder.checkpoint), job)
-        if kill % 2:
-            wait_for(partial.exists, job)
-        else:
-            time.sleep(chance.uniform(0, 0.2))
-        os.killpg(job.pid, signal.SIGKILL)
-        assert job.wait() == -signal.SIGKILL
-        torn += partial.exists()
-    assert torn > 0
-
-    job = start(args)  # A scheduler signals every process of the job, workers included.
-    wait_for(renewed(folder.checkpoint), job)
-    os.killpg(job.pid, signal.SIGTERM)
-    assert job.wait(timeout=50) == 143
-    assert start(args).wait() == 0
+@pytest.mark.parametrize("placement", [{"data.num_workers": 2}, {"trainer.devices": 2}])
+def test_run_survives_kills_between_and_inside_writes(placement, source_folder, target_images):
+    options = {"model.source": source_folder, "model.norm": "batch", "data.batch_size": 4}
+    assert job(command_line(target_images, "whole", "comet", **options | placement)) == 0
+    args = command_line(target_images, "run", "comet", **options | placement, checkpoint_minutes=0)
+    for batch, in_write in [(3, False), (6, True)]:
+        assert job(args, batch, signal.SIGKILL, in_write) == -signal.SIGKILL
+        assert Path("run/.checkpoint.ckpt.partial").exists() == in_write
+    assert job(args, 9, signal.SIGTERM, False) == 143
+    assert job(args) == 0
     assert_same_run("run", "whole")

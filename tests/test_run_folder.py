@@ -1,5 +1,6 @@
 """No run loses a model or a user's file, or passes an old result off as its own."""
 
+import importlib
 import json
 import os
 import shutil
@@ -124,6 +125,8 @@ def test_own_code_includes_the_network_and_what_it_imports(monkeypatch, tmp_path
     __import__("my_net")
     before = fingerprint_own_code("model: {network: my_net.build}")
     Path("my_width.py").write_text("WIDTH = 2\n")
+    assert fingerprint_own_code("model: {network: my_net.build}") == before  # The old code runs.
+    importlib.reload(sys.modules["my_width"])
     assert fingerprint_own_code("model: {network: my_net.build}") != before
     del sys.modules["my_net"], sys.modules["my_width"]
 

@@ -1,6 +1,7 @@
 """Every use of a private name of Lightning, or of the layout of its checkpoints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -12,6 +13,33 @@ from torch.nn.parallel import DistributedDataParallel
 def train_loader(trainer: Trainer) -> Any:
     """What ``fit`` was given. ``trainer.train_dataloader`` is set only after the set-up hook."""
     return trainer.fit_loop._data_source.dataloader()
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def is_fitting(module: LightningModule) -> bool:
+    trainer = trainer_of(module)
+    return trainer is not None and trainer.state.fn == "fit" and not trainer.state.finished
+
+
+@contextmanager
+def as_one_step(trainer: Trainer) -> Iterator[None]:
+    """Advance ``global_step`` by one, even if the optimiser does not step."""
+    before = trainer.global_step
+    yield
+    if trainer.global_step == before:
+        progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        progress.increment_ready()
+        progress.increment_completed()
+
+
+def count_batches_as_steps(checkpoint: dict[str, Any]) -> None:
+    loop = checkpoint["loops"]["fit_loop"]
+    batches = loop["epoch_loop.batch_progress"]["total"]["processed"]
+    steps = loop["epoch_loop.manual_optimization.optim_step_progress"]["total"]
+    steps.update(ready=batches, completed=batches)
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:

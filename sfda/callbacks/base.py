@@ -1,15 +1,11 @@
 """One set of hooks for ``fit``, ``test`` and ``predict``."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning import Callback, Trainer
 
+from sfda.reporting.watched import WatchedModule
 from sfda.types import Step
-
-if TYPE_CHECKING:
-    from sfda.modules import StepModule
 
 
 class StepCallback(Callback):
@@ -18,16 +14,16 @@ class StepCallback(Callback):
     def __init__(self) -> None:
         self._resumed: dict[str, Any] | None = None
 
-    def start(self, trainer: Trainer, module: StepModule) -> None:
+    def start(self, trainer: Trainer, module: WatchedModule) -> None:
         """Make fresh state. If the run resumes, ``restore`` follows."""
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take up what ``state_dict`` gave."""
 
-    def watch(self, trainer: Trainer, module: StepModule, step: Step) -> None:
+    def watch(self, trainer: Trainer, module: WatchedModule, step: Step) -> None:
         """See one batch, whole."""
 
-    def finish(self, trainer: Trainer, module: StepModule) -> None:
+    def finish(self, trainer: Trainer, module: WatchedModule) -> None:
         """The run is complete."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -13,12 +13,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from sfda._utils.errors import check_range
-from sfda._utils.files import atomic_write, check_archive, check_format
+from sfda._utils.files import atomic_write, check_archive
 from sfda._utils.lightning_internals import close_epoch
 
 log = logging.getLogger(__name__)
-
-FORMAT = 1
 
 
 class Interrupted(SystemExit):
@@ -72,13 +70,8 @@ class Checkpoints(Checkpoint):
             raise Interrupted(128 + wishes[1])
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
-        checkpoint["format"] = FORMAT
         if pl_module.epoch_ends:
             close_epoch(checkpoint)
-
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict) -> None:
-        if "format" in checkpoint:  # One from a stock ModelCheckpoint has none.
-            check_format(checkpoint, self.path, FORMAT)
 
     def _note(self, number: int, frame: object) -> None:
         self._signal = number

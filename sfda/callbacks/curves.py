@@ -1,23 +1,19 @@
 """Running scores against the number of samples seen."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 from sfda.callbacks.base import StepCallback
-from sfda.metrics import PseudoLabelScores, Scores, defined
+from sfda.metrics import defined
 from sfda.reporting.health import Health
 from sfda.reporting.loggers import guard
+from sfda.reporting.watched import WatchedModule
 from sfda.types import Step
-
-if TYPE_CHECKING:
-    from sfda.modules import StepModule
 
 FEWEST_POINTS = 25
 
@@ -26,51 +22,38 @@ class Curves(StepCallback):
     """Keeps the run's curves in ``rows``, and sends each point to the Trainer's loggers.
 
     Scores (``online/``, or ``test/`` when frozen; ``source/``; ``pseudo/``) run from the start of
-    the epoch. Losses and ``share_unknown`` are means since the previous point. The signals
-    under ``health/`` describe the latest images; ``health.alarm`` tells of a collapse.
-    A logger that fails is dropped with a warning, and the run goes on.
+    the epoch. Losses, what components log and ``share_unknown`` are means since the previous
+    point. The signals under ``health/`` describe the latest images; ``health.alarm`` tells of a
+    collapse. A logger that fails is dropped with a warning, and the run goes on.
     """
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         for logger in trainer.loggers:
             guard(logger)
 
-    def start(self, trainer: Trainer, module: StepModule) -> None:
-        num_classes, fitting = module.model.num_classes, trainer.state.fn == "fit"
-        self.own = "online" if fitting else "test"
-        # Every rank sees whole batches, so there is nothing to synchronise.
-        metrics = {self.own: Scores, "source": Scores, "pseudo": PseudoLabelScores}
-        self.metrics: Any = nn.ModuleDict(
-            {name: kind(num_classes, sync_on_compute=False) for name, kind in metrics.items()}
-        ).to(module.device)
+    def start(self, trainer: Trainer, module: WatchedModule) -> None:
+        self.metrics, self.fitting = module.metrics, trainer.state.fn == "fit"
         self.health = Health(module.adapter, module.trains_source)
         self.rows: list[dict[str, float]] = []
         self.samples, self.seconds = 0, 0.0
         self.updates: Counter[str] = Counter()
         self._recent: dict[str, list[Tensor]] = {}
         self._clock = time.perf_counter()
-        self._epoch = 0
+        self._epoch, self._device = 0, module.device
         self._interval = trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
-        if fitting:
+        if self.fitting:
             most = max(1, min(module.total_batches, 1e9) // FEWEST_POINTS)
             self._interval = min(self._interval, most)
 
-    def watch(self, trainer: Trainer, module: StepModule, step: Step) -> None:
-        if self.own == "online" and trainer.current_epoch != self._epoch:
+    def watch(self, trainer: Trainer, module: WatchedModule, step: Step) -> None:
+        if self.fitting:
             self._epoch = trainer.current_epoch
-            for metric in self.metrics.values():
-                metric.reset()
-        for name, prediction in [(self.own, step.prediction), ("source", step.source_prediction)]:
-            if prediction is not None and step.labels is not None:
-                self.metrics[name].update(prediction.labels, step.labels)
-        if step.pseudo is not None:
-            self.metrics["pseudo"].update(step.pseudo, step.labels)
         self.health.watch(step)
         unknown = (step.prediction.labels == step.outputs.num_classes).float().mean()
         recent = {
             f"loss/{name}": loss for name, loss in step.losses.items() if step.update == "made"
         }
-        for name, value in (recent | {"share_unknown": unknown}).items():
+        for name, value in (recent | step.logged | {"share_unknown": unknown}).items():
             self._recent.setdefault(name, []).append(value)
         self.samples += len(step.outputs.ids)
         self.updates[step.update] += 1
@@ -82,16 +65,13 @@ class Curves(StepCallback):
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._add_point(trainer)
-        pl_module.log_dict(self.scores("test", "test/"), logger=False, rank_zero_only=True)
 
-    def finish(self, trainer: Trainer, module: StepModule) -> None:
+    def finish(self, trainer: Trainer, module: WatchedModule) -> None:
         self._add_point(trainer)
 
     def scores(self, name: str, prefix: str = "") -> dict[str, float]:
         """The defined scores of one group, so far in this epoch."""
-        metric = self.metrics[name]
-        # A resumed metric has counts although it has had no update; `compute` would warn.
-        return defined(type(metric).compute(metric), prefix)
+        return self.metrics.of(name, prefix)
 
     def add(self, trainer: Trainer, values: dict[str, float]) -> None:
         """Record values at the current number of samples."""
@@ -112,9 +92,8 @@ class Curves(StepCallback):
             return
         values = defined({name: torch.stack(seen).mean() for name, seen in self._recent.items()})
         self._recent = {}
-        for name in self.metrics:
-            values |= self.scores(name, f"{name}/")
-        signals = self.health.check(self.samples, self.updates if self.own == "online" else None)
+        values |= self.metrics.named(self.fitting)
+        signals = self.health.check(self.samples, self.updates if self.fitting else None)
         values |= {f"health/{name}": signal for name, signal in signals.items()}
         self._tick()
         self.add(trainer, values | {"images_per_second": self.images_per_second})
@@ -126,7 +105,6 @@ class Curves(StepCallback):
     def state_dict(self) -> dict[str, Any]:
         self._tick()
         return {
-            "metrics": self.metrics.state_dict(),
             "health": self.health.state_dict(),
             "rows": self.rows,
             "recent": self._recent,
@@ -135,10 +113,9 @@ class Curves(StepCallback):
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        device = self.metrics[self.own].device
-        self.metrics.load_state_dict(state["metrics"])
-        self.metrics.to(device)
         self.health.restore(state["health"])
         self.rows, self.updates = state["rows"], Counter(state["updates"])
-        self._recent = {k: [v.to(device) for v in seen] for k, seen in state["recent"].items()}
+        self._recent = {
+            k: [v.to(self._device) for v in seen] for k, seen in state["recent"].items()
+        }
         self.samples, self.seconds, self._epoch = state["counters"]

@@ -1,10 +1,8 @@
 """Filling the run folder."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from lightning import Trainer
@@ -20,10 +18,8 @@ from sfda.reporting.label_notes import label_facts
 from sfda.reporting.record import Record
 from sfda.reporting.report import FeatureSample, write_report
 from sfda.reporting.run_folder import RunFolder
+from sfda.reporting.watched import WatchedModule
 from sfda.types import Step
-
-if TYPE_CHECKING:
-    from sfda.modules import StepModule
 
 
 class RunWriter(StepCallback):
@@ -51,7 +47,7 @@ class RunWriter(StepCallback):
         self.save_model = self.report = True
         self.preset: str | None = None
 
-    def start(self, trainer: Trainer, module: StepModule) -> None:
+    def start(self, trainer: Trainer, module: WatchedModule) -> None:
         if trainer.is_global_zero:
             self.folder.start()
         loaders: dict[Any, Any] = {
@@ -60,6 +56,7 @@ class RunWriter(StepCallback):
             "predict": trainer.predict_dataloaders,
         }
         self.loader: ImageLoader = loaders[trainer.state.fn]
+        self._device = module.device
         self.fitting = trainer.state.fn == "fit"
         self.offline = self.fitting and module.adapter.method.offline
         images, class_names = self.loader.images, module.model.class_names
@@ -70,12 +67,17 @@ class RunWriter(StepCallback):
         # An online run's step has the source's features already, if it scores the source model.
         if self.report and self.offline and not module.trains_source and self._resumed is None:
             self.features.add_unadapted(module, self.loader)
-        if self.holdout and (baseline := module.adapter.baseline) and self._resumed is None:
+        # Only before the first image of a stream is the model still the unadapted one.
+        is_unadapted = self.fitting and self._resumed is None and not module.first_id
+        if self.holdout and is_unadapted and (baseline := module.adapter.baseline):
             steps = module.frozen_pass(self.holdout)
             answers = (Step(s.outputs, baseline.predictor(s.outputs), s.labels) for s in steps)
             self.held["source_holdout"] = self._holdout_record(module).fill(answers).metrics()
 
-    def watch(self, trainer: Trainer, module: StepModule, step: Step) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.loader = trainer.train_dataloader  # type: ignore[assignment]  # It may be reloaded.
+
+    def watch(self, trainer: Trainer, module: WatchedModule, step: Step) -> None:
         if not self.offline:
             self.record.add(step)
             self.features.add(step.outputs)
@@ -91,7 +93,7 @@ class RunWriter(StepCallback):
             self.curves.add(trainer, _prefixed("target/", self.record.metrics()))
         self._score_holdout(trainer, pl_module)
 
-    def finish(self, trainer: Trainer, module: StepModule) -> None:
+    def finish(self, trainer: Trainer, module: WatchedModule) -> None:
         if not self.fitting:
             self._score_holdout(trainer, module)
         if not trainer.is_global_zero:
@@ -99,6 +101,8 @@ class RunWriter(StepCallback):
         self.record.set_aside(self.loader.unreadable)
         if self.fitting and self.save_model:
             module.save(self.folder.model)
+            if module.is_streaming:
+                module.adapter.save_state(self.folder.state)
         images = self.loader.images
         self.record.write_predictions(self.folder.predictions, images.paths, images.given)
         if not module.trains_source:
@@ -112,7 +116,7 @@ class RunWriter(StepCallback):
             write_report(self.folder, results, rows, breakdown, self.features, module.adapter)
         self.folder.finish(results)
 
-    def _score_holdout(self, trainer: Trainer, module: StepModule) -> None:
+    def _score_holdout(self, trainer: Trainer, module: WatchedModule) -> None:
         if self.holdout:
             held = self._holdout_record(module).fill(module.frozen_pass(self.holdout)).metrics()
             target = self.record.metrics()
@@ -120,11 +124,11 @@ class RunWriter(StepCallback):
             self.held |= {"holdout": held, "drop": drop}
             self.curves.add(trainer, _prefixed("holdout/", held) | _prefixed("drop/", drop))
 
-    def _holdout_record(self, module: StepModule) -> Record:
+    def _holdout_record(self, module: WatchedModule) -> Record:
         assert self.holdout is not None
         return Record(len(self.holdout.images), module.model.class_names)
 
-    def _results(self, trainer: Trainer, module: StepModule) -> dict[str, Any]:
+    def _results(self, trainer: Trainer, module: WatchedModule) -> dict[str, Any]:
         results: dict[str, Any] = {
             "preset": self.preset,
             "protocol": "offline" if self.offline else "online" if self.fitting else "frozen",
@@ -141,7 +145,7 @@ class RunWriter(StepCallback):
             .item(),
             "health": self.curves.health.summary(),
         }
-        if module.adapter.baseline:
+        if self.fitting and module.adapter.baseline:
             results["source_metrics"] = self.record.metrics("source_")
         if self.fitting:
             results["pseudo_labels"] = self.curves.scores("pseudo")
@@ -163,7 +167,7 @@ class RunWriter(StepCallback):
         return {"record": self.record.columns, "held": self.held, "features": self.features.tables}
 
     def restore(self, state: dict[str, Any]) -> None:
-        device = self.curves.metrics["source"].device
+        device = self._device
         self.record.columns = {name: rows.to(device) for name, rows in state["record"].items()}
         self.features.tables = {name: rows.to(device) for name, rows in state["features"].items()}
         self.held = state["held"]

@@ -1,10 +1,8 @@
 """A view of the run in Weights & Biases. The wandb package is imported only once it is used."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 from lightning import Trainer
@@ -17,9 +15,7 @@ from sfda.reporting.breakdown import BINS, Breakdown, ClassRow
 from sfda.reporting.loggers import guard
 from sfda.reporting.run_folder import flatten
 from sfda.reporting.wandb_runs import WandbOptions, finish_run, start_run, table
-
-if TYPE_CHECKING:
-    from sfda.modules import StepModule
+from sfda.reporting.watched import WatchedModule
 
 PER_CLASS = "final/per_class"
 SWEEP_TABLE, SWEEP_HEAT_MAPS = "sweep/table", "sweep/heat_maps"
@@ -54,7 +50,7 @@ class WandbDashboard(StepCallback):
         self.options, self.writer = options, writer
         self.run: Any = None
 
-    def start(self, trainer: Trainer, module: StepModule) -> None:
+    def start(self, trainer: Trainer, module: WatchedModule) -> None:
         if not trainer.is_global_zero:
             return
         folder = self.writer.folder
@@ -78,7 +74,7 @@ class WandbDashboard(StepCallback):
                 self.logger.log_metrics(row, step=int(row["samples"]))
         trainer.loggers = [*trainer.loggers, self.logger]
 
-    def finish(self, trainer: Trainer, module: StepModule) -> None:
+    def finish(self, trainer: Trainer, module: WatchedModule) -> None:
         if self.run is not None:
             self._close(trainer, 0, partial(self._upload_results, self.run))
 

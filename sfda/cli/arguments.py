@@ -28,28 +28,54 @@ def prepare(command: str, args: list[str], launcher: Sequence[str] = ()) -> Argu
     The ``launcher``'s flags stand between the two.
     """
     paths, flags = _separate(args)
-    models = {path: presets.read_config(path).get("model") or {} for path in paths}
-    trains_source = "--model.backbone" in flags or any("backbone" in m for m in models.values())
-    methods = [path.stem for path, model in models.items() if len(_named_parts(model)) > 1]
+    named = [(path.stem, _with_names_as_text(path)) for path in paths]
+    if earlier := _earlier_run(command, flags, any(_is_method(config) for _, config in named)):
+        named.insert(0, earlier)
+    models = [_section(config, "model") for _, config in named]
+    trains_source = "--model.backbone" in flags or any("backbone" in model for model in models)
+    methods = [name for name, config in named if _is_method(config)]
     if len(methods) + trains_source > 1:
-        named = " and ".join([*methods, *["source"] * trains_source])
-        raise InputError(f"A run takes one method, but the configs name {named}.")
+        both = " and ".join([*methods, *["source"] * trains_source])
+        raise InputError(f"A run takes one method, but the configs name {both}.")
     if trains_source and command != "fit":
         raise InputError(f"`sfda {command}` takes a trained model: give --model.source.")
-    if "--ckpt_path" in flags:
-        raise InputError("There is no --ckpt_path: run the same command again to resume it.")
-    if trains_source:
-        paths.insert(0, presets.find_config("source"))
-        methods = ["source"]
-    elif command == "fit" and not any(PARTS & set(model) for model in models.values()):
-        paths.insert(0, presets.find_config(presets.DEFAULT))
-        methods = [presets.DEFAULT]
-    configs = [_with_names_as_text(path) for path in paths]
-    for earlier, later in combinations([*configs, *_model_flags(flags)], 2):
-        _forget_swapped(_section(earlier, "model"), _section(later, "model"))
+    configs = [config for _, config in named]
+    if trains_source or (command == "fit" and not any(PARTS & set(model) for model in models)):
+        methods = ["source" if trains_source else presets.DEFAULT]
+        configs.insert(0, _with_names_as_text(presets.find_config(methods[0])))
+    for first, later in combinations([*configs, *_model_flags(flags)], 2):
+        _forget_swapped(_section(first, "model"), _section(later, "model"))
     contents = [arg for config in configs for arg in _as_arguments(config)]
     preset = [f"--preset={name}" for name in methods]  # Ahead of a stored config's own.
     return Arguments([*preset, *contents, *launcher, *flags], trains_source)
+
+
+def _earlier_run(command: str, flags: list[str], has_method: bool) -> tuple[str, Any] | None:
+    """The name and config of the run or checkpoint that the flags start from, if they do.
+
+    A flag that this config replaces is removed.
+    """
+    from sfda.cli import earlier_runs  # The small commands import this file, and need no torch.
+
+    values = dict(pairwise(flags))
+    checkpoint, continued = values.get("--ckpt_path"), values.get("--continue_from")
+    source = values.get("--model.source")
+    if command == "fit":
+        if checkpoint:
+            raise InputError("`sfda fit` has no --ckpt_path: run the same command again to resume.")
+        if continued and source:
+            raise InputError("--continue_from brings the model: drop --model.source.")
+        return (continued, earlier_runs.to_continue(continued)) if continued else None
+    if checkpoint:
+        config = earlier_runs.of_checkpoint(checkpoint)
+        if has_method:
+            config["model"] = {key: config["model"].get(key) for key in ("source", "network")}
+        return checkpoint, config | {"preset": None}
+    if source and earlier_runs.is_run(source):
+        place = flags.index("--model.source")
+        del flags[place : place + 2]
+        return source, earlier_runs.to_predict_with(source)
+    return None
 
 
 def _model_flags(flags: list[str]) -> Iterator[dict[str, Any]]:
@@ -76,9 +102,10 @@ def _forget_swapped(earlier: dict[str, Any], later: dict[str, Any]) -> None:
             _forget_swapped(old, new)
 
 
-def _named_parts(model: dict[str, Any]) -> list[str]:
-    """The parts that a config chooses. Giving arguments to a part that stands does not count."""
-    return [part for part in PARTS & set(model) if set(_section(model, part)) != {"init_args"}]
+def _is_method(config: dict[str, Any]) -> bool:
+    """Whether it chooses several parts. Giving arguments to a part that stands does not count."""
+    model = _section(config, "model")
+    return sum(set(_section(model, part)) != {"init_args"} for part in PARTS & set(model)) > 1
 
 
 def read_names(text: str, setting: str) -> list[str] | str | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from sfda.reporting.run_folder import binding_settings
 
 LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+_TEXTS: dict[str, tuple[object, bytes]] = {}
 
 
 def fingerprint_own_code(config: str) -> str:
@@ -46,7 +47,7 @@ def _is_own(name: str) -> bool:
 def _imports(name: str) -> Iterator[str]:
     """The modules that a module's text imports at its top level."""
     module = sys.modules[name]
-    for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
+    for node in ast.parse(_text(name)).body:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -54,6 +55,15 @@ def _imports(name: str) -> Iterator[str]:
             yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
 
 
+def _text(name: str) -> bytes:
+    """A module's file when it was first asked for: a later edit does not change what runs."""
+    module, file = sys.modules.get(name), _file(name)
+    if module is None or file is None:
+        return b""
+    if name not in _TEXTS or _TEXTS[name][0] is not module.__spec__:  # Each import makes a new one.
+        _TEXTS[name] = module.__spec__, file.read_bytes()
+    return _TEXTS[name][1]
+
+
 def _digest(names: Iterable[str]) -> str:
-    files = filter(None, map(_file, sorted(names)))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return hashlib.sha256(b"".join(map(_text, sorted(names)))).hexdigest()

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -29,6 +30,7 @@ from sfda.modules.trainer_checks import check_trainer
 from sfda.reporting.run_folder import Request, RunFolder, binding_settings
 
 TRAINER_DEFAULTS = {"max_epochs": 1, "devices": 1, "logger": False, "enable_model_summary": False}
+FROZEN_OPTIONS = {"test": {"verbose": False}, "predict": {"return_predictions": False}}
 _PARSERS: dict[object, LightningArgumentParser] = {}
 
 
@@ -57,6 +59,8 @@ class Run(LightningCLI):
         self.command, self.cache = command, cache
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        # A frozen run restores no callback from its checkpoint.
+        warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")
         prepared = prepare(command, args, launcher)
         super().__init__(
             SourceTrainingModule if prepared.trains_source else AdaptationModule,
@@ -83,6 +87,14 @@ class Run(LightningCLI):
         add = parser.add_argument
         add("--run_dir", type=str | None, help="The run folder; by default one under runs/.")
         add("--overwrite", action="store_true", help="Replace the run that the folder holds.")
+        if self.command == "fit":
+            add(
+                "--continue_from",
+                type=str | None,
+                help="A finished run to carry on, on new images.",
+            )
+        else:
+            add("--ckpt_path", type=str | None, help="Use a checkpoint's model and method.")
         add(
             "--preset",
             type=str | None,
@@ -145,19 +157,18 @@ class Run(LightningCLI):
             self.looked_up = not folder.prepare(request)
             if not self.looked_up:
                 self.checkpoints.path = folder.checkpoint
-                options: dict[str, dict[str, Any]] = {
-                    "fit": {"ckpt_path": folder.resume_from, "weights_only": True},
-                    "test": {"verbose": False},
-                    "predict": {"return_predictions": False},
-                }
-                run = getattr(self.trainer, self.command)
-                run(self.model, datamodule=self.datamodule, **options[self.command])
+                path = folder.resume_from or self.config.get("ckpt_path")
+                options: dict[str, Any] = {"ckpt_path": path, "weights_only": True}
+                options |= FROZEN_OPTIONS.get(self.command, {})
+                getattr(self.trainer, self.command)(
+                    self.model, datamodule=self.datamodule, **options
+                )
             return folder.read_results() if leads else None
 
     def _dump(self, config: Any) -> str:
         settings = config.clone()
-        for key in ("run_dir", "overwrite", "config"):
-            settings.pop(key)
+        for key in ("run_dir", "overwrite", "config", "continue_from"):
+            settings.pop(key, None)
         return self.parser.dump(settings, skip_unset=False)
 
     def _add_defaults(self, stored: str) -> str:
@@ -174,12 +185,17 @@ class Run(LightningCLI):
             if source.is_relative_to(self.folder.model.resolve()):
                 raise InputError("The source model lies in the run folder. Name another --run_dir.")
             inputs["source model"] = self.model.model.fingerprint()
+            if file := self.config.get("ckpt_path") or self.config.model.state:
+                with open(file, "rb") as content:
+                    inputs["saved state"] = hashlib.file_digest(content, "sha256").hexdigest()
             inputs["code of your components"] = fingerprint_own_code(self.settings)
         return inputs
 
 
 def main(command: str, args: list[str]) -> None:
     run = Run(command, args, launcher=launcher_flags())
+    if run.trainer.is_global_zero and isinstance(run.model, AdaptationModule):
+        print(f"Preprocessing: {run.model.model.preprocessing}")
     try:
         results = run.execute()
     except (Interrupted, SIGTERMException) as stop:

@@ -65,7 +65,10 @@ def reading_config(folder: Path) -> Iterator[None]:
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         if (folder / "model" / CONFIG).is_file():
-            raise InputError(f"{folder} is a run folder. Its model is {folder / 'model'}.")
+            raise InputError(
+                f"{folder} is a run folder. Its model is {folder / 'model'}, and --continue_from "
+                "carries the run on."
+            )
         reason = f"it holds no {CONFIG}" if folder.exists() else "it does not exist"
         raise InputError(f"{folder} is not a model folder: {reason}.")
     return read_json(folder / CONFIG, FORMAT)

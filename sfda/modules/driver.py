@@ -3,15 +3,15 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
+from sfda._utils import lightning_internals
 from sfda._utils.errors import InputError
 from sfda._utils.ranks import Ranks
 from sfda.adapter import Adapter
@@ -19,100 +19,175 @@ from sfda.callbacks.curves import Curves
 from sfda.data import ImageLoader
 from sfda.data.loader import global_seed
 from sfda.data.plain_labels import label_map
+from sfda.metrics.running import RunningScores
 from sfda.models import SourceModel
 from sfda.models.architecture import CUSTOM
+from sfda.modules import checkpoint as checkpoints
 from sfda.modules.trainer_checks import check_trainer
 from sfda.types import Batch, Prediction, Step
 
+NEEDLESS_WARNINGS = (
+    r"Found \d+ module\(s\) in eval mode",  # The norm mode is the method's choice.
+    r"It is recommended to use .*sync_dist",  # Every rank logs the same values.
+    r"Using ModelCheckpoint with manual optimization",  # It should hold the updated weights.
+    r"You are trying to `self.log\(\)` but `Trainer\(barebones",  # Not the user's call.
+)
+
 
 class StepModule(LightningModule):
-    """``fit`` adapts; ``test`` and ``predict`` are frozen.
+    """``fit`` adapts; ``test`` and ``predict`` are frozen. A subclass says which Adapter to drive.
 
-    A subclass says which Adapter to drive. Callbacks read each batch from ``last_step``.
+    Attributes:
+        adapter: Holds the model and the method. It exists once a Trainer has set the module up.
+        metrics: The scores of the current epoch, and of the latest test.
+        last_step: What happened to the latest batch, for callbacks.
+        epoch_ends: Whether that batch was the last of its epoch.
+        first_id: How many images of the same stream came before this fit.
     """
 
     adapter: Adapter
+    metrics: RunningScores
     last_step: Step
     trains_source = False
 
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.epoch_ends = False  # Whether the latest batch was the last of its epoch.
-        self._fitted = False
+        self.epoch_ends, self.first_id = False, 0
+        self.is_fitted = False  # Whether `adapter` holds what a fit has learnt.
+        self._images: Any = None  # The paths of the latest fit's images, if it had an ImageLoader.
+        self._num_samples: int | None = None
         self._label_maps: dict[int, Tensor | None] = {}  # For plain loaders, by their index.
         # The step averages gradients itself, and keeps state equal by construction. So DDP is
         # told to ignore everything except this parameter, without which it would not start.
         self.anchor = nn.Parameter(torch.zeros(()))
 
     def adapter_to_fit(self, loader: ImageLoader | None, **placement: Any) -> Adapter:
-        """Make the Adapter for ``fit``; ``placement`` goes to its constructor."""
+        """Give the Adapter for ``fit``; ``placement`` goes to the constructor of a new one."""
         raise NotImplementedError
 
-    def frozen_adapter(self, **placement: Any) -> Adapter:
-        """Make the Adapter for a module that was not fitted."""
-        raise InputError(f"Fit the {type(self).__name__} first.")
+    def frozen_adapter(self) -> Adapter:
+        """Make the Adapter that tests and predicts for a module that was not fitted."""
+        raise NotImplementedError
 
-    def save(self, folder: str | Path) -> None:
-        """Write the model folder."""
-        self.adapter.save(folder)
+    def adapter_like(self, checkpoint: dict[str, Any]) -> Adapter:
+        """Make an Adapter of the shape that a checkpoint's had."""
+        raise NotImplementedError
 
     @property
     def model(self) -> SourceModel:
+        if not hasattr(self, "adapter"):
+            raise InputError(f"Fit the {type(self).__name__} first, or give it a checkpoint.")
         return self.adapter.model
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether the method sees each image only as it arrives, so that a stream can go on."""
+        return not (self.adapter.method.offline or self.adapter.surveyors(0))
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The current model's logits for (batch, 3, H, W) images, uint8 or float in [0, 1]."""
+        return self.model(images).logits
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write the model folder. The source model's own is replaced only with ``overwrite``."""
+        if not self.is_fitted:
+            raise InputError(f"Fit the {type(self).__name__} first.")
+        self.adapter.save(folder, overwrite)
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        epoch, loader = self.current_epoch, self.trainer.train_dataloader
+        if batch_idx == 0:
+            self.metrics.reset(fitting=True)
+            if self.adapter.surveyors(epoch):
+                self.adapter.survey(self._full_pass(loader), epoch, self._progress_after(0))
+        # A loader numbers its images from 0, and the Adapter those of the whole stream.
+        shift = self.first_id if isinstance(loader, ImageLoader) else 0
+        batch = self._as_batch(batch)
+        batch, progress = replace(batch, ids=batch.ids + shift), self._progress_after(batch_idx + 1)
+        with lightning_internals.as_one_step(self.trainer):
+            step = self.adapter.adapt(batch, self._optimize, epoch, progress)
+        self.adapter.arrivals += len(batch.ids)
+        self.last_step = replace(step, outputs=replace(step.outputs, ids=step.outputs.ids - shift))
+        self.epoch_ends = batch_idx + 1 == self.trainer.num_training_batches
+        self.metrics.add(step, fitting=True)
+        # Loggers get these from Curves, as means against the number of images.
+        losses = {f"loss/{name}": loss for name, loss in step.losses.items()}
+        self.log_dict(losses | step.logged, logger=False, batch_size=len(batch.ids))
+
+    def on_train_epoch_end(self) -> None:
+        self.log_dict(self.metrics.named(fitting=True), logger=False)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Prediction:
+        self.last_step = self.adapter.infer(self._as_batch(batch, dataloader_idx))
+        self.metrics.add(self.last_step, fitting=False)
+        return self.last_step.prediction
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.predict_step(batch, batch_idx, dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self.metrics.named(fitting=False))
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, fitting=stage == "fit")
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # By design.
-        ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
-        if self._fitted:
-            self.adapter.ranks = self.adapter.optimization.ranks = ranks
-        elif stage == "fit":
-            given = self.trainer.fit_loop._data_source.dataloader()
-            loader = given if isinstance(given, ImageLoader) else None
-            seed, size = (loader.seed, len(loader.images)) if loader else (global_seed(), None)
-            self.adapter = self.adapter_to_fit(loader, seed=seed, num_samples=size, ranks=ranks)
-            self._fitted = True
-        else:
-            self.adapter = self.frozen_adapter(ranks=ranks)
-        named = [*self.adapter.named_parameters("adapter"), *self.adapter.named_buffers("adapter")]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-            self, [name for name, _ in named]
-        )
+        for message in NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        with torch.inference_mode(False):
+            if stage == "fit":
+                self._set_up_fit()
+            else:
+                self._drive(self.adapter if self.is_fitted else self.frozen_adapter())
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         return [] if any(isinstance(callback, Curves) for callback in callbacks) else [Curves()]
 
-    def configure_optimizers(self) -> Optimizer:
-        return self.adapter.optimization.optimizer
+    def configure_optimizers(self) -> Any:
+        optimization = self.adapter.optimization  # The Adapter steps the scheduler itself.
+        return [optimization.optimizer], [*filter(None, [optimization.scheduler])]
 
     def on_train_start(self) -> None:
         self._bind(self.trainer.train_dataloader)
         self.adapter.ranks.copy_first([*self.adapter.parameters(), *self.adapter.buffers()])
 
+    def on_train_epoch_start(self) -> None:
+        if vars(self.trainer)["reload_dataloaders_every_n_epochs"]:
+            self._bind(loader := self.trainer.train_dataloader)
+            if self.adapter.surveyors(0) and _paths(loader) != self._images:
+                raise InputError("This method keeps a row per image, so a reload must keep them.")
+
     def on_test_start(self) -> None:
         self._bind(self.trainer.test_dataloaders)
+        self.metrics.reset(fitting=False)
 
     def on_predict_start(self) -> None:
         self._bind(self.trainer.predict_dataloaders)
+        self.metrics.reset(fitting=False)
 
-    def training_step(self, batch: Any, batch_idx: int) -> None:
-        batch, epoch = self._as_batch(batch), self.current_epoch
-        if batch_idx == 0 and self.adapter.surveyors(epoch):
-            found = self._look_over(self.trainer.train_dataloader)
-            self.adapter.survey(found, epoch, self._progress_after(0))
-        progress = self._progress_after(batch_idx + 1)
-        self.last_step = self.adapter.adapt(batch, self._optimize, epoch, progress)
-        self.epoch_ends = batch_idx + 1 == self.trainer.num_training_batches
-        self.adapter.arrivals += len(batch.ids)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["format"] = checkpoints.FORMAT
+        checkpoint["sfda"] = {
+            "model": self.model.config(),
+            "seed": self.adapter.seed,
+            "num_samples": self._num_samples,
+            "offline": self.adapter.method.offline,
+            "first_id": self.first_id,
+        }
 
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Prediction:
-        self.last_step = self.adapter.infer(self._as_batch(batch, dataloader_idx))
-        return self.last_step.prediction
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.predict_step(batch, batch_idx, dataloader_idx)
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take the checkpoint's state. The settings stay this module's own."""
+        checkpoints.migrate(checkpoint)
+        self.first_id = checkpoint["sfda"]["first_id"]
+        stored = checkpoint["state_dict"]
+        if not lightning_internals.is_fitting(self):
+            with torch.inference_mode(False):
+                self._drive(self.adapter_like(checkpoint))
+            self.is_fitted, self._num_samples = True, checkpoint["sfda"]["num_samples"]
+            checkpoints.load_what_fits(self.adapter, checkpoint)
+            checkpoint["state_dict"] = self.state_dict()
+        for key, count in self.metrics.state_dict(prefix="metrics.").items():
+            checkpoint["state_dict"][key] = stored.get(key, count)  # Format 1 has only some.
 
     def frozen_pass(self, loader: ImageLoader) -> Iterator[Step]:
         """Predict all of a loader's images, in the order of their ids, and change nothing."""
@@ -137,17 +212,42 @@ class StepModule(LightningModule):
         out_of_steps = 0 < trainer.max_steps <= trainer.global_step
         return trainer.should_stop or out_of_steps or (last_epoch and self.epoch_ends)
 
-    def _look_over(self, loader: Any) -> list[Tensor]:
-        """Make the frozen pass ahead of an epoch. A sweep's cells have their first in common."""
+    def _set_up_fit(self) -> None:
+        given = lightning_internals.train_loader(self.trainer)
+        if self.is_fitted and self.trainer.global_step:  # The same Trainer, with higher limits.
+            if _paths(given) != self._images:
+                raise InputError("This Trainer has fitted on other images. Make a new Trainer.")
+            self._drive(self.adapter)
+            return
+        loader = given if isinstance(given, ImageLoader) else None
+        seed, size = (loader.seed, len(loader.images)) if loader else (global_seed(), None)
+        self._drive(self.adapter_to_fit(loader, seed=seed, num_samples=size))
+        self.is_fitted, self._images, self._num_samples = True, _paths(given), size
+        self.first_id = self.adapter.arrivals if self.is_streaming else 0
+
+    def _drive(self, adapter: Adapter) -> None:
+        """Make ``adapter`` this module's own, among the Trainer's ranks."""
+        self.adapter = adapter
+        if not hasattr(self, "metrics"):
+            self.metrics = RunningScores(adapter.model.num_classes)
+        if (trainer := lightning_internals.trainer_of(self)) is not None:
+            ranks = Ranks(trainer.global_rank, trainer.world_size)
+            adapter.ranks = adapter.optimization.ranks = ranks
+        named = [*adapter.named_parameters("adapter"), *adapter.named_buffers("adapter")]
+        lightning_internals.hide_from_ddp(self, (name for name, _ in named))
+
+    def _full_pass(self, loader: Any) -> list[Tensor]:
+        """Make the full-dataset pass ahead of an epoch. A sweep's runs share their first."""
+        adapter = self.adapter
 
         def run() -> list[Tensor]:
-            return self.adapter.look_over(batch.to(self.device) for batch in loader.in_order())
+            return adapter.look_over(batch.to(self.device) for batch in loader.in_order())
 
-        # A fingerprint knows nothing of a custom network's code, and ranks must pass together.
-        unsure = self.model.architecture.backbone == CUSTOM or self.adapter.ranks.size > 1
-        if self.current_epoch or unsure or self.adapter.plan.survey_views or not loader.cache.size:
+        # A fingerprint covers neither custom code nor other networks, and ranks must pass together.
+        unsure = self.model.architecture.backbone == CUSTOM or adapter.plan.survey_views
+        if self.current_epoch or unsure or adapter.ranks.size > 1 or not loader.cache.size:
             return run()
-        rounding = self.device, self.trainer.precision, self.adapter.method.compile
+        rounding = self.device, self.trainer.precision, adapter.method.compile
         inputs = self.model.fingerprint(), loader.images.fingerprint(), loader.batch_size
         return loader.cache.recall((*inputs, *rounding), run)
 
@@ -193,3 +293,7 @@ class StepModule(LightningModule):
                 )
             else:
                 self._label_maps[index] = label_map(loader, self.model.class_names)
+
+
+def _paths(loader: Any) -> list[str] | None:
+    return list(loader.images.paths) if isinstance(loader, ImageLoader) else None

@@ -15,6 +15,7 @@ from sfda.losses import CrossEntropyLoss
 from sfda.memory import RunningMeanPrototypes
 from sfda.models import Architecture, SourceModel
 from sfda.models.architecture import SMALL_CNN
+from sfda.modules import checkpoint as checkpoints
 from sfda.modules.driver import StepModule
 from sfda.pseudo_labelers import TrueLabeler
 
@@ -50,6 +51,7 @@ class SourceTrainingModule(StepModule):
         save_prototypes: bool = False,
     ) -> None:
         super().__init__()
+        self.save_hyperparameters()
         self.architecture = Architecture(backbone, bottleneck)
         self.image_size, self.save_prototypes = image_size, save_prototypes
         self.pretrained = pretrained and backbone != SMALL_CNN
@@ -71,11 +73,22 @@ class SourceTrainingModule(StepModule):
     def adapter_to_fit(self, loader: ImageLoader | None, **placement: Any) -> Adapter:
         if loader is None or len(names := loader.images.class_names) < 2:
             raise InputError("Source training needs an ImageLoader over two or more class folders.")
+        if self.is_fitted:
+            return self.adapter
         with seeded(loader.seed):
             model = SourceModel.create(self.architecture, names, self.image_size, self.pretrained)
-        return Adapter(model, **placement, **self.options)
+        return Adapter(model, in_place=True, **placement, **self.options)
+
+    def adapter_like(self, checkpoint: dict[str, Any]) -> Adapter:
+        model = checkpoints.model_in(checkpoint, "The checkpoint")
+        return Adapter(model, in_place=True, seed=checkpoint["sfda"]["seed"], **self.options)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" or self.is_fitted:  # Otherwise a checkpoint must bring the model.
+            super().setup(stage)
 
     def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
         if self.save_prototypes and self.run_ends:
             means, labeler = RunningMeanPrototypes(), TrueLabeler()
             Wiring(self.model, {}, None, False).set_up(means)
@@ -85,6 +98,6 @@ class SourceTrainingModule(StepModule):
                 means.observe_labels(step.outputs, labeler(step.outputs))
             self.model.prototypes = means.means
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the model folder without a predictor: only here does the model never reject."""
-        self.model.save(folder)
+        self.model.save(folder, overwrite)

@@ -1,18 +1,12 @@
 """The features of the same few images, before and after adaptation."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sfda.data import ImageLoader
+from sfda.reporting.watched import WatchedModule
 from sfda.types import Outputs
-
-if TYPE_CHECKING:
-    from sfda.modules import StepModule
 
 SAMPLE_SIZE = 500
 
@@ -26,7 +20,7 @@ class FeatureSample:
         online: Whether the run adapts as it answers. The sample then favours its later half.
     """
 
-    def __init__(self, module: StepModule, loader: ImageLoader, online: bool) -> None:
+    def __init__(self, module: WatchedModule, loader: ImageLoader, online: bool) -> None:
         size, device = len(loader.images), module.device
         end = int(min(size, module.total_batches * loader.batch_size)) if online else size
         count = min(end, SAMPLE_SIZE)
@@ -44,7 +38,7 @@ class FeatureSample:
         if outputs.source is not None:
             self._put("before", rows, outputs.source.features)
 
-    def add_unadapted(self, module: StepModule, loader: ImageLoader) -> None:
+    def add_unadapted(self, module: WatchedModule, loader: ImageLoader) -> None:
         """Make a frozen pass over the sample, ahead of the first update."""
         images = loader.images.subset(self.ids.tolist())
         sample = ImageLoader(images, loader.batch_size, shuffle=False, cache=loader.cache)
