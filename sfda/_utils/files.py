@@ -42,14 +42,6 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_lines(path: Path) -> list[str]:
-    """Read a user's text file, with any kind of line end."""
-    try:
-        return path.read_text("utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as that.") from error
-
-
 def read_json(path: Path, newest_format: int | None) -> dict[str, Any]:
     """Read one of our JSON files, each of which states its ``format``."""
     try:
