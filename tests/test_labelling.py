@@ -146,7 +146,8 @@ def test_labels_come_back_from_excel_or_as_class_folders(finished):
         pictures = dict(zip((Path(p).read_bytes() for p in images.paths), names, strict=True))
         taught = [pictures.get(Path(path).read_bytes()) for path in paths]
         assert taught == ["ant", "unknown", "Füchse", "Füchse", None, None]
-        stream = data.image_sets[0]
+        assert data.image_sets[0].for_classes(["N.A.", "ant"]).n_given == 5
+        stream = data.image_sets[0].for_classes(SOURCE_CLASSES)
         unscored = [
             p for p, n in zip(stream.paths, stream.labels(SOURCE_CLASSES), strict=True) if n < 0
         ]

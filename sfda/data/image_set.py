@@ -48,7 +48,7 @@ class ImageSet:
     _: KW_ONLY
     pixel_format: PixelFormat = field(default_factory=PixelFormat)
     given: Mapping[str, str] = field(default_factory=dict)  # By path: labels that a method learns.
-    n_given: int = 0  # The number of those labels, with any of images outside this set.
+    all_given: Sequence[str] = ()  # Those labels, with any of images outside this set.
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -65,6 +65,17 @@ class ImageSet:
     @property
     def class_names(self) -> list[str]:
         return sorted(name for name in set(self.classes) if name is not None)
+
+    @property
+    def n_given(self) -> int:
+        return len(self.all_given)
+
+    def for_classes(self, source_classes: Sequence[str]) -> Self:
+        """Drop the given labels that say "no label". Only the model tells whether "none" does."""
+        names = sorted(set(self.all_given))
+        blank = set(filter(is_placeholder, names)) - set(match_classes(names, source_classes))
+        given = {path: name for path, name in self.given.items() if name not in blank}
+        return replace(self, given=given, all_given=[n for n in self.all_given if n not in blank])
 
     def subset(self, indices: Iterable[int]) -> Self:
         indices = list(indices)

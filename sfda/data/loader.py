@@ -64,6 +64,7 @@ class ImageLoader:
     def bind(self, model: SourceModel, ranks: Ranks, device: torch.device) -> Self:
         """Learn whom the batches are for. The LightningModule calls this."""
         self.preprocessing, self.ranks, self.device = model.preprocessing, ranks, device
+        self.images = self.images.for_classes(model.class_names)
         self.labels = self.images.labels(model.class_names)
         if self.warns and not ranks.rank and self._named_for != list(model.class_names):
             self._named_for = list(model.class_names)

@@ -74,8 +74,8 @@ class Verdict(NamedTuple):
             finding = "These labels cannot tell whether adapting helped; more would narrow it down."
         skipped = f" Skipped, which widens the interval: {self.skipped}." if self.skipped else ""
         return (
-            f"Gain in accuracy over the unadapted model: {100 * self.gain:+.1f} points "
-            f"(95% interval {100 * low:+.1f} to {100 * high:+.1f}).\n{finding}\n"
+            f"Gain in accuracy over the unadapted model: {_points(self.gain)} points "
+            f"(95% interval {_points(low)} to {_points(high)}).\n{finding}\n"
             f"The two differ on {self.changed} of {self.images} images. Of the {self.labelled} "
             f"that you labelled, {self.better} are right only after adapting, {self.worse} only "
             f"before, and {self.neither} neither time.{skipped}"
@@ -147,3 +147,8 @@ def _judged_rows(run: FinishedRun) -> list[int]:
     """The images that were readable, and whose labels the run was not given."""
     given = run.given or [""] * len(run.paths)
     return [row for row, answer in enumerate(run.predictions) if answer and not given[row]]
+
+
+def _points(share: float) -> str:
+    """One decimal, or as many as keep a small gain from reading as none."""
+    return format(100 * share, "+.1g" if 0 < abs(share) < 0.001 else "+.1f")

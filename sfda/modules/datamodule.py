@@ -162,13 +162,10 @@ class ImageDataModule(LightningDataModule):
         """Mark the images whose labels the method gets, and any copies of them."""
         if self._given is None:
             return images
-        pairs = zip(self._given.paths, map(str, self._given.classes), strict=True)
-        # "N/A" is no label, unless it is a class.
-        classes = match_classes(self._given.class_names, images.class_names)
-        labels = {p: name for p, name in pairs if name in classes or not is_placeholder(name)}
+        labels = dict(zip(self._given.paths, map(str, self._given.classes), strict=True))
         copies = find_copies(list(labels), images.paths)
         given = {path: labels[original] for path, original in copies.items()}
-        return replace(images, given=given, n_given=len(labels))
+        return replace(images, given=given, all_given=list(labels.values()))
 
     def _find(self, path: str, is_holdout: bool = False) -> ImageSet:
         if (

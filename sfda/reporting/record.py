@@ -151,6 +151,8 @@ class Record:
 
     def _rows(self, name: str, blank: float) -> Tensor:
         """A column in the rows of predictions.csv, with ``blank`` for the unreadable images."""
+        if len(self) == self.size:
+            return self.columns[name].cpu()
         rows = torch.tensor(sorted(self.ids + self.unreadable))
         unanswered = ~self.columns["seen"].cpu()[rows, None]
         return self.columns[name].cpu()[rows].masked_fill_(unanswered, blank)
