@@ -75,5 +75,6 @@ def test_predict_uses_a_runs_state_and_flags_override_it(weeks, source_folder):
 def test_offline_run_hands_on_its_weights_and_says_so(weeks, source_folder, caplog):
     run("fit", "first", "run1", "shot", **{"model.source": source_folder} | short_run("shot"))
     assert not Path("run1/state.pt").exists()
-    assert carry_on("run2").execute()["protocol"] == "offline"
+    Path("next.yaml").write_text("continue_from: run1")
+    assert run("fit", "second", "run2", "next.yaml")["protocol"] == "offline"
     assert "starts from its weights, with all other state" in caplog.text

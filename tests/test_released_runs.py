@@ -66,6 +66,17 @@ def test_checkpoint_resumes_to_the_released_result(preset):
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
 
 
+def test_checkpoint_predicts_with_its_runs_method_and_is_kept():
+    flags = ["--ckpt_path=shot/interrupted/checkpoint.ckpt", "--data.path=images"]
+    run = Run("predict", [*flags, "--run_dir=frozen", "--report=false"])
+    assert run.execute()["share_unknown"] == 0  # The default predictor would reject a quarter.
+    stored = torch.load("shot/interrupted/checkpoint.ckpt")["state_dict"]
+    weight = run.model.model.backbone.state_dict()
+    assert all(torch.equal(stored[f"adapter.model.backbone.{k}"], weight[k]) for k in weight)
+    with pytest.raises(InputError, match="its model, which this run would remove"):
+        Run("predict", [*flags, "--run_dir=shot/interrupted", "--overwrite"]).execute()
+
+
 def test_model_folder_gives_its_stored_outputs():
     adapter = Adapter.load("shot/finished/model", network=tiny_network.build())
     rows = pd.read_csv("shot/finished/predictions.csv")

@@ -29,7 +29,7 @@ def prepare(command: str, args: list[str], launcher: Sequence[str] = ()) -> Argu
     """
     paths, flags = _separate(args)
     named = [(path.stem, _with_names_as_text(path)) for path in paths]
-    if earlier := _earlier_run(command, flags, any(_is_method(config) for _, config in named)):
+    if earlier := _earlier_run(command, flags, [config for _, config in named]):
         named.insert(0, earlier)
     models = [_section(config, "model") for _, config in named]
     trains_source = "--model.backbone" in flags or any("backbone" in model for model in models)
@@ -50,14 +50,15 @@ def prepare(command: str, args: list[str], launcher: Sequence[str] = ()) -> Argu
     return Arguments([*preset, *contents, *launcher, *flags], trains_source)
 
 
-def _earlier_run(command: str, flags: list[str], has_method: bool) -> tuple[str, Any] | None:
+def _earlier_run(command: str, flags: list[str], configs: list[Any]) -> tuple[str, Any] | None:
     """The name and config of the run or checkpoint that the flags start from, if they do.
 
     A flag that this config replaces is removed.
     """
     from sfda.cli import earlier_runs  # The small commands import this file, and need no torch.
 
-    values = dict(pairwise(flags))
+    values = {f"--{key}": value for config in configs for key, value in config.items()}
+    values |= dict(pairwise(flags))
     checkpoint, continued = values.get("--ckpt_path"), values.get("--continue_from")
     source = values.get("--model.source")
     if command == "fit":
@@ -68,7 +69,7 @@ def _earlier_run(command: str, flags: list[str], has_method: bool) -> tuple[str,
         return (continued, earlier_runs.to_continue(continued)) if continued else None
     if checkpoint:
         config = earlier_runs.of_checkpoint(checkpoint)
-        if has_method:
+        if any(map(_is_method, configs)):
             config["model"] = {key: config["model"].get(key) for key in ("source", "network")}
         return checkpoint, config | {"preset": None}
     if source and earlier_runs.is_run(source):

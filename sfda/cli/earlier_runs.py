@@ -1,5 +1,6 @@
 """The settings that a command takes over from a run folder or a checkpoint."""
 
+from pathlib import Path
 from typing import Any
 
 from sfda import presets
@@ -15,7 +16,7 @@ from sfda.reporting.run_folder import RunFolder
 PLACES = ("path", "root", "holdout_path", "domains", "mix_domains", "labels")
 
 
-def is_run(path: str) -> bool:
+def is_run(path: str | Path) -> bool:
     return RunFolder(path).read_inputs() is not None
 
 
@@ -40,7 +41,10 @@ def to_predict_with(path: str) -> dict[str, Any]:
 
 def of_checkpoint(path: str) -> dict[str, Any]:
     """A config for the model and the method in a checkpoint."""
-    stored = checkpoints.settings_in(checkpoints.read(path))
+    checkpoint, run = checkpoints.read(path), RunFolder(Path(path).parent)
+    if checkpoint["sfda"]["model"] is None and run.checkpoint == Path(path) and is_run(run.path):
+        return {"model": presets.read_config(run.config).get("model")}  # Format 1 relies on it.
+    stored = checkpoints.settings_in(checkpoint)
     # A frozen run needs neither an optimiser nor a scheduler, and these may be lambdas.
     unused = ("optimizer", "lr_scheduler")
     model = {key: value for key, value in stored.items() if key not in unused}

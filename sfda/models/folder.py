@@ -100,4 +100,5 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], origin: obje
     }
     if found := [f"{kind}: {abbreviate(keys, 3)}" for kind, keys in differences.items() if keys]:
         raise InputError(f"The weights in {origin} do not fit the network ({'; '.join(found)}).")
-    module.load_state_dict(weights)
+    own.update(weights)  # It carries the layers' versions, without which MNASNet refuses to load.
+    module.load_state_dict(own)

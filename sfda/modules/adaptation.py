@@ -256,7 +256,7 @@ class AdaptationModule(StepModule):
         elif self.folder and "components" in read_config(self.folder):
             log.warning(
                 "%s is an adapted model. This fit starts from its weights, with all other state "
-                "and the threshold afresh. Only an online run carries on, by --continue_from RUN.",
+                "and the threshold afresh. --continue_from RUN carries on if RUN has a state.pt.",
                 self.folder,
             )
 

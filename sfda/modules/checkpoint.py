@@ -24,10 +24,10 @@ def read(path: str | Path) -> dict[str, Any]:
     """Read a checkpoint of one of our modules, without running anything that is in it."""
     if not Path(path).is_file():
         raise InputError(f"The checkpoint {path} does not exist.")
-    check_archive(Path(path))
     checkpoint = read_checkpoint(Path(path))
     if not is_ours(checkpoint):
         raise InputError(f"{path} is no checkpoint of sfda. Give weights as the source model.")
+    check_archive(Path(path))
     migrate(checkpoint)
     return checkpoint
 

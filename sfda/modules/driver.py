@@ -91,7 +91,7 @@ class StepModule(LightningModule):
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the model folder. The source model's own is replaced only with ``overwrite``."""
-        if not self.is_fitted:
+        if not hasattr(self, "adapter"):
             raise InputError(f"Fit the {type(self).__name__} first.")
         self.adapter.save(folder, overwrite)
 

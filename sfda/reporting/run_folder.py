@@ -207,7 +207,9 @@ class RunFolder:
                 f"{self.path} holds {abbreviate(foreign)}, which no run there wrote. "
                 "Name another --run_dir."
             )
-        if WEIGHTS in written and self._holds(WEIGHTS) and not request.saves_model:
+        loses_weights = WEIGHTS in written and self._holds(WEIGHTS) and not request.saves_model
+        is_unfinished = self.checkpoint.exists() or (self._draft / CHECKPOINT).exists()
+        if loses_weights or (is_unfinished and request.inputs["command"] != "fit"):
             raise InputError(
                 f"{self.path} holds another run and its model, which this run would remove without "
                 "writing a new one. Name another --run_dir."
