@@ -303,19 +303,17 @@ def test_each_output_gets_its_own_name(names, expected):
     assert SourceModel.wrap(pooled(), names, image_size=8).class_names == expected
 
 
+@torch.no_grad()
 def test_cached_attention_biases_follow_the_weights():
+    """A teacher's weights change between passes without gradient, as here."""
     small = {"embed_dims": (8, 8, 8, 8), "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)}
     network = trained(timm.models.tiny_vit.TinyVit(window_sizes=(2,) * 4, **small, **SMALL)).eval()
-    images = torch.rand(4, 3, 64, 64)
-    for name, weight in network.named_parameters():
-        weight.data *= 10 if ".attn." in name else 1
-    network(images)  # Fills the caches, with tensors that deepcopy refuses.
-    model = SourceModel.wrap(network, NAMES, image_size=64)
+    model, images = deepcopy(SourceModel.wrap(network, NAMES)), torch.rand(4, 3, 64, 64)
     for each in (network, model):
+        each(images)
         for name, weight in each.named_parameters():
-            weight.data *= -30 if name.endswith("attention_biases") else 1
-    stale = network(images)
-    fresh = network.train().eval()(images)
+            weight *= -30 if name.endswith("attention_biases") else 1
+    stale, fresh = network(images), network.train().eval()(images)
     assert (model(images).logits - fresh).abs().max() < (stale - fresh).abs().max() / 10
 
 

@@ -13,6 +13,7 @@ from sfda._utils.errors import InputError
 
 # Lists a layer's tensors that were weight-normalised by the old hook, and so had other keys.
 HOOKED = "hooked_weight_norms"
+CACHE = "attention_bias_cache"
 
 
 def own_network(network: str | nn.Module) -> nn.Module:
@@ -43,7 +44,7 @@ def private_copy(network: nn.Module) -> nn.Module:
         network = next(network.children())
     # deepcopy refuses computed tensors, which the old weight norm and caches leave on a layer.
     values = (value for layer in network.modules() for value in vars(layer).values())
-    copies: dict[int, Any] = {id(state[name]): {} for state, name in _caches(network)}
+    copies: dict[int, Any] = {id(vars(layer)[CACHE]): {} for layer in _caching_layers(network)}
     copies |= {id(v): v.detach().clone() for v in values if isinstance(v, Tensor) and v.grad_fn}
     network = deepcopy(network, copies).cpu().float().eval()
     for layer in list(network.modules()):
@@ -67,21 +68,18 @@ def original_state(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 def without_caches(network: nn.Module) -> nn.Module:
     """In eval mode LeViT, TinyViT and others cache their attention biases, which then go stale."""
-    for state, name in _caches(network):
-        state[name] = _NoCache()
+    for layer in _caching_layers(network):
+        if _clear_cache not in layer._forward_hooks.values():
+            layer.register_forward_hook(_clear_cache, always_call=True)
     return network
 
 
-class _NoCache(dict[Any, Tensor]):
-    """Hands an entry back once, and so makes its owner compute each anew."""
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return self.pop(key)
+def _caching_layers(network: nn.Module) -> list[nn.Module]:
+    return [layer for layer in network.modules() if CACHE in vars(layer)]
 
 
-def _caches(network: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    states = [vars(layer) for layer in network.modules()]
-    return [(state, name) for state in states for name in state if name == "attention_bias_cache"]
+def _clear_cache(layer: nn.Module, *_: Any) -> None:
+    vars(layer)[CACHE].clear()
 
 
 def _parametrize(layer: nn.Module, hook: WeightNorm) -> None:

@@ -49,8 +49,9 @@ def network_state(model: SourceModel) -> NetworkState:
     elif architecture.backbone == SMALL_CNN or (weights := _as_library_network(model)) == {}:
         model.prototypes = None
         weights, name = model.state_dict(), f"a SourceModel of {architecture.backbone}"
-    contiguous = {k: t.clone(memory_format=torch.contiguous_format) for k, t in weights.items()}
-    return NetworkState(contiguous, name, left_out)
+    for key, tensor in weights.items():  # In place: the dict also carries the layers' versions.
+        weights[key] = tensor.clone(memory_format=torch.contiguous_format)
+    return NetworkState(weights, name, left_out)
 
 
 def _as_library_network(model: SourceModel) -> dict[str, Tensor]:
@@ -74,4 +75,4 @@ def _as_library_network(model: SourceModel) -> dict[str, Tensor]:
         return {}
     inputs = random_images(3, model.preprocessing.shape)
     expected = model.head(model.bottleneck(model.backbone(inputs.clone())))
-    return weights if agree(network(inputs), expected) else {}
+    return network.state_dict() if agree(network(inputs), expected) else {}

@@ -95,7 +95,9 @@ class SourceModel(nn.Module):
         replace_batch_norms(self)
         self.eval()
         self.layout = _memory_layout(backbone, architecture)
-        self.to(memory_format=self.layout)
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.ndim == 4:  # Module.to would also try those with five axes, and fail.
+                tensor.data = tensor.data.to(memory_format=self.layout)
 
     @classmethod
     def create(
