@@ -54,11 +54,12 @@ def run_command(line):
 
 def your_model():
     write_images(Path("new_site"), ["cat", "dog", "eel"], 3, shifted=True)
+    write_images(Path("next_week"), ["cat", "dog"], 2, shifted=False)
     network = trained(timm.create_model("mobilenetv3_small_100", num_classes=3))
     torch.save(network.state_dict(), "weights.pt")
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), *[nn.Identity()] * 3, nn.Linear(8, 3)]
     torch.save(nn.Sequential(*layers).state_dict(), "my_net.pt")
-    return ["runs/adapted/model/config.json", "fitted/config.json", "own.onnx"]
+    return ["runs/adapted/model/config.json", "own.onnx", "runs/week2/results.json"]
 
 
 def your_data():
@@ -91,6 +92,24 @@ def domains():
     return ["runs/continual/results.json"]
 
 
+def outputs():
+    consistency()
+    for week in ("week1", "week2", "week3"):
+        write_images(Path(week), ["dog", "cat"], 4, shifted=True)
+    return ["runs/week2/state.pt", "runs/week3/predictions.csv"]
+
+
+def lightning():
+    consistency()
+    return ["adapted/config.json", "runs/tested/results.json"]
+
+
+def labels():
+    write_images(Path("sketches"), ["dog", "cat", "eel"], 90, shifted=True)
+    SourceModel.create(Architecture("small_cnn"), ["cat", "dog"]).save("runs/source/model")
+    return ["runs/taught/review/index.html"]
+
+
 def readme():
     write_images(Path("photos"), ["dog", "cat"], 6, shifted=False)
     write_images(Path("sketches"), ["dog", "cat", "eel"], 6, shifted=True)
@@ -110,6 +129,9 @@ PAGES = {
     "docs/components.md": demo_files,
     "docs/consistency.md": consistency,
     "docs/dashboards.md": dashboards,
+    "docs/labels.md": labels,
+    "docs/lightning.md": lightning,
+    "docs/outputs.md": outputs,
     "docs/your-model.md": your_model,
     "docs/your-data.md": your_data,
 }

@@ -4,11 +4,13 @@ import pytest
 import timm
 import torch
 from test_wrapping import NAMES, adapted
+from torch.optim.swa_utils import update_bn
 
 from sfda import InputError, SourceModel
 from sfda.models.architecture import CUSTOM
 from sfda.models.libraries import TORCHVISION, build_named, own_preprocessing
 from sfda.models.network_state import network_state
+from sfda.models.preprocessing import pair
 from sfda.models.probing import find_inputs
 
 pytestmark = pytest.mark.slow
@@ -65,6 +67,9 @@ def test_family(name):
     for weight in network.parameters():  # Many a fresh head, or last layer of a block, is zero.
         if not weight.any():
             weight.data.normal_(std=0.02)
+    with torch.no_grad():
+        if network(noise := torch.rand(4, 3, *pair(size))).abs().max() > 1e4:  # As Inception's are.
+            update_bn([noise], network)
     model = SourceModel.wrap(network, NAMES, image_size=size, mean=0, std=1)
     assert model.architecture.backbone != CUSTOM
     images = torch.rand(2, 3, *model.preprocessing.shape)

@@ -44,7 +44,7 @@ def test_stream_of_any_batch_sizes_resets_and_resumes(source_folder, images, pre
     assert torch.equal(torch.cat([first, stream(other, batches[2:])]), expected)
 
     Path("state.pt").write_text("not a state")
-    with pytest.raises(InputError, match="Cannot read state"):
+    with pytest.raises(InputError, match=r"state\.pt is damaged"):
         other.load_state("state.pt")
 
 
@@ -88,8 +88,8 @@ class Endless(IterableDataset):
 def test_plain_loader_adapts_as_a_live_stream_does(source_folder, model, images, dataset):
     module = AdaptationModule.from_preset("tent", str(source_folder))
     Trainer(**QUIET).fit(module, DataLoader(dataset(images), 13))  # The last batch is one image.
-    stream(Adapter.from_preset("tent", model), images.split(13))
-    torch.testing.assert_close(module.model.state_dict(), model.state_dict())
+    stream(adapter := Adapter.from_preset("tent", model), images.split(13))
+    torch.testing.assert_close(module.model.state_dict(), adapter.model.state_dict())
 
 
 def test_image_folders_labels_are_matched_by_name(model, target_images):
