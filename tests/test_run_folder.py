@@ -10,12 +10,14 @@ from pathlib import Path
 
 import lightning
 import pytest
+import torch
 from helpers import command_line, predictions, run
 
 from sfda import Adapter, InputError, SourceModel
 from sfda.cli.launchers import launcher_flags
 from sfda.cli.own_code import fingerprint_own_code
 from sfda.cli.run import Run
+from sfda.modules.trainer_checks import check_trainer
 from sfda.reporting.run_folder import Request, RunFolder
 
 
@@ -179,3 +181,6 @@ def test_apple_gpu_is_never_chosen(source_folder, target_images, monkeypatch):
     options = {"model.source": source_folder, "trainer.accelerator": "auto"}
     trainer = Run("test", command_line(target_images, "run", **options)).trainer
     assert trainer.strategy.root_device.type == "cpu"
+    monkeypatch.setattr(trainer.strategy, "_root_device", torch.device("mps"))
+    with pytest.raises(InputError, match="use cpu or cuda"):
+        check_trainer(trainer, fitting=False)

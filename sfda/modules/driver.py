@@ -275,7 +275,8 @@ class StepModule(LightningModule):
             return batch
         if isinstance(batch, Mapping):
             batch = batch.get("images", batch.get("image")), batch.get("labels", batch.get("label"))
-        images, labels, *_ = (*batch, None) if isinstance(batch, list | tuple) else (batch, None)
+        parts: Any = (*batch, None) if isinstance(batch, list | tuple) else (batch, None)
+        images, labels = parts[:2]
         if not isinstance(labels, Tensor):
             labels = None
         elif (by_name := self._label_maps.get(dataloader_idx)) is not None:
