@@ -135,7 +135,7 @@ def bare_passes(setting: tuple[str, str | None], work: Workload) -> None:
     """One pass per step over ready pixels, in a norm mode and with a trained part or none."""
     set_up_process()
     (norm, trainable), model = setting, SourceModel.load(work.model).to(work.device)
-    adapter = Adapter(model, norm=norm, trainable=trainable or "all")
+    adapter = Adapter(model, in_place=True, norm=norm, trainable=trainable or "all")
     images = model.preprocessing.crop(model.preprocessing.resize(work.batch())).to(work.device)
     images = images.contiguous(memory_format=torch.channels_last)
     in_chunks = norm == "frozen" and work.device == "cpu" and work.network != "small_cnn"

@@ -46,7 +46,7 @@ class Workload:
         torch.manual_seed(0)
         model = SourceModel.create(Architecture(self.network), names)
         # One pass gives the norm layers statistics that keep the activations at a usual size.
-        Adapter(model, norm="batch").step(self.batch()[:32])
+        Adapter(model, in_place=True, norm="batch").step(self.batch()[:32])
         model.head.parametrizations.weight.original0.data *= 3
         model.save(self.model)
 

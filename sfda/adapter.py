@@ -131,7 +131,7 @@ class Adapter(Counting):
                 losses, update = self._learn(runner, outputs, pseudo, optimize)
             self.optimization.step_scheduler(losses)
             self._call("after_step", self.model)
-            logged = {k: v for part in self.components for k, v in part.take_logged().items()}
+            logged = self._take_logged()
         return Step(seen, prediction, batch.labels, source, pseudo, losses, update, logged)
 
     def _label(self, outputs: Outputs) -> PseudoLabels:
@@ -147,7 +147,9 @@ class Adapter(Counting):
     ) -> tuple[dict[str, Tensor], Update]:
         terms = self.losses(runner.complete(outputs, pseudo), pseudo)
         self.optimization.schedule(outputs.progress)
-        if not optimize(torch.stack(list(terms.values())).sum()):
+        with self.optimization.guard.watching(runner.probe):
+            finite = optimize(torch.stack(list(terms.values())).sum())
+        if not finite:
             return {}, "non-finite"
         runner.store_statistics()
         return {name: term.detach() for name, term in terms.items()}, "made"
@@ -323,6 +325,11 @@ class Adapter(Counting):
     def _call(self, hook: str, *arguments: object) -> None:
         for component in self.components:
             getattr(component, hook)(*arguments)
+
+    def _take_logged(self) -> dict[str, Tensor]:
+        logged = {k: v for part in self.components for k, v in part.take_logged().items()}
+        scale = self.optimization.guard.scale
+        return logged | ({"step_scale": torch.tensor(scale)} if scale < 1 else {})
 
     def _reveal(self, labels: Tensor | None) -> None:
         for oracle in (component for component in self.components if component.oracle):

@@ -43,6 +43,8 @@ class Method:
         lr_scheduler: Makes a torch scheduler from the optimiser, in place of ``lr_decay``. It steps
             once a batch.
         clip_norm: The largest gradient norm.
+        max_step: The guard on the step's size. If one of the first updates changes the features by
+            more than this share, all are held to 5% of it. Null turns the guard off.
         crop: Whether the student reads the centre, or a random crop and flip.
         offline: Let the method see all images first, and answer with the final model. More than
             one epoch implies it.
@@ -63,6 +65,7 @@ class Method:
     lr_decay: bool = False
     lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None
     clip_norm: float | None = None
+    max_step: float | None = 0.4
     crop: Crop = "center"
     offline: bool = False
     compile: bool = False
@@ -74,8 +77,9 @@ class Method:
         check_range("backbone_lr_scale", self.backbone_lr_scale)
         if self.threshold is not None:
             check_range("threshold", self.threshold, 0, 1)
-        if self.clip_norm is not None:
-            positive("clip_norm", self.clip_norm)
+        for name in ("clip_norm", "max_step"):
+            if (limit := getattr(self, name)) is not None:
+                positive(name, limit)
         for name, kind in {"norm": NormMode, "trainable": Part, "crop": Crop}.items():
             check_choice(name, getattr(self, name), kind)
         roles: list[tuple[type, Iterable[object]]] = [

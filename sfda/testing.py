@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +16,14 @@ from torch import Tensor
 from sfda._utils.randomness import seeded
 from sfda.adapter import Adapter
 from sfda.component import Component, Memory, Task
+from sfda.engine.wiring import set_up
 from sfda.losses import CrossEntropyLoss, Loss, Weighting
 from sfda.models import Architecture, SourceModel
 from sfda.predictors import Predictor
 from sfda.pseudo_labelers import PseudoLabeler
 from sfda.types import Batch, Outputs, PseudoLabels, Step
 
+C = TypeVar("C", bound=Component)
 Make = Callable[[], Component]
 
 CLASSES, BATCH, SAMPLES = 4, 16, 49
@@ -82,6 +84,19 @@ def check_component(make: Make) -> None:
         except Exception as error:
             cause = error if type(error) is AssertionError else f"{type(error).__name__}: {error}"
             raise AssertionError(f"{type(component).__name__} fails {case}. {cause}") from error
+
+
+def prepared(component: C, num_classes: int = 2, feature_dim: int = 2, **memories: Memory) -> C:
+    """Set a component up for ``Outputs.of`` with these sizes, in an example or a unit test.
+
+    The classifier's weights are the first axes of the feature space. Hooks are yours to call.
+    """
+    names = [str(label) for label in range(num_classes)]
+    with seeded(0):
+        model = SourceModel.create(Architecture("small_cnn", feature_dim, False), names, 8)
+        model.prototypes = torch.nn.init.eye_(model.head.weight).detach()
+        set_up(component, model, **memories)
+    return component
 
 
 class _Script(PseudoLabeler):

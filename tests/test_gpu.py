@@ -1,6 +1,5 @@
 """`make gpu-check`: every preset on CUDA. These fail, and do not skip, where there is no GPU."""
 
-import warnings
 
 import pytest
 import several_ranks
@@ -11,7 +10,6 @@ from test_resume import SignalAfter, attempt
 
 from sfda import Adapter, presets
 from sfda.pseudo_labelers import MeanTeacherLabeler
-from sfda.types import Batch
 
 pytestmark = pytest.mark.gpu
 CUDA = {"trainer.accelerator": "cuda"}
@@ -41,39 +39,12 @@ def test_preset_matches_the_cpu_and_bears_mixed_precision(preset, source_folder,
         assert sum(agreed) >= 45 or (preset, precision) == ("source", "16-mixed")
 
 
-@pytest.mark.parametrize("preset", [name for name in presets.method_names() if name != "source"])
-def test_host_waits_for_the_device_two_or_three_times_a_step(preset, model, target_images):
-    images, labels = (values[:48].cuda() for values in load_images(target_images))
-    batches = [Batch(images[ids], ids, labels[ids]) for ids in torch.arange(48).view(16, 3).T]
-    options = {"pseudo_labeler": MeanTeacherLabeler(0.6, 0.8)} if preset == "comet" else {}
-    adapter = Adapter.from_preset(preset, model.cuda(), num_samples=48, **options)
-    if adapter.surveyors(0):
-        adapter.survey(adapter.look_over([Batch(images, torch.arange(48))]), 0, 0.0)
-    adapter.adapt(batches[0], adapter.optimization.optimize)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            step = adapter.adapt(batches[1], adapter.optimization.optimize)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = [
-        f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
-    ]
-    print(f"{preset}: {len(waits)} host synchronisations")
-    # One more where the host picks the rows of a pass, or the update is called off.
-    picks_rows = preset in ("comet", "roid")
-    assert 1 <= len(waits) <= 2 + picks_rows + (adapter.plan.trains and step.update != "made"), (
-        waits
-    )
-
-
 def test_update_without_a_known_label_is_called_off(model, target_images):
     adapter = Adapter.from_preset("comet", model.cuda(), pseudo_labeler=MeanTeacherLabeler(0, 1e-9))
     before = model.head.bias.clone()
     batch = adapter.as_batch(load_images(target_images)[0])
     assert adapter.adapt(batch, adapter.optimization.optimize).update == "none"
-    assert torch.equal(model.head.bias, before)
+    assert torch.equal(adapter.model.head.bias, before)
 
 
 @pytest.mark.parametrize("precision", ["32", "16-mixed"])

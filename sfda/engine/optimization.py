@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sfda._utils.errors import InputError
 from sfda._utils.ranks import Ranks
+from sfda.engine.step_guard import StepGuard
 from sfda.method import Method
 from sfda.models import SourceModel
 
@@ -42,6 +43,7 @@ class Optimization:
         if own_rate and own_rate.default not in (self.optimizer.defaults["lr"], own_rate.empty):
             raise InputError("Set the rate with the model's `lr` option, not the optimiser's.")
         self._set_rates(1.0)
+        self.guard = StepGuard(self.optimizer, method.max_step)
         self.scheduler = method.lr_scheduler(self.optimizer) if method.lr_scheduler else None
 
     def schedule(self, progress: float) -> None:

@@ -44,6 +44,11 @@ class Passes:
         other.ids = ids.to(self.device, copy=True)
         return other
 
+    def in_float32(self) -> "Passes":
+        other = copy(self)
+        other._precision = partial(torch.autocast, self.device.type, enabled=False)
+        return other
+
     def whole_images(self) -> Tensor:
         """All ranks' images, in [0, 1]."""
         whole = torch.zeros(len(self.ids), *self.images.shape[1:], device=self.device)

@@ -16,6 +16,8 @@ from sfda.engine.plan import Plan, Views
 from sfda.models.norm import Measured, Normalization
 from sfda.types import Activations, Batch, Outputs, PseudoLabels
 
+PROBE_IMAGES = 8
+
 
 class Runner:
     """Decides how the networks run on a batch: which samples, and whether with gradient.
@@ -56,6 +58,13 @@ class Runner:
         stored = {name: replace(view, norm="frozen") for name, view in views.items()}
         found = self._run_each({**stored, "": View(norm="frozen")})
         return replace(found.pop(""), views=found)
+
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """The student's features for a few of the images, in float32 and in the method's mode."""
+        rows = torch.arange(len(self.passes.ids)) < PROBE_IMAGES
+        outputs = self.passes.in_float32().run(self.plan.model, self.plan.normalization, rows)
+        return outputs.features[:PROBE_IMAGES]
 
     def store_statistics(self) -> None:
         """Keep the norm statistics of the passes so far, once their outputs have proved finite."""

@@ -17,9 +17,18 @@ class CertaintyDiversityWeighting(Weighting):
     d = 1 − cos(r, p) and c = −entropy(p), each rescaled to [0, 1] within the batch, the factor is
     exp(sharpness·d·c), or 0 where d is below its batch mean. A batch of one gets a factor of 1.
 
+    Paper: [ROID](https://arxiv.org/abs/2306.00650).
+
     Args:
         sharpness: The log of the largest factor; the paper's 1/τ.
         momentum: The share of itself that r keeps per batch.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [0.0, 0.0]]))
+        >>> pseudo = PseudoLabels(torch.zeros(2), torch.ones(2))
+        >>> prepared(CertaintyDiversityWeighting(sharpness=1))(outputs, pseudo)
+        tensor([2.7183, 0.0000])
     """
 
     recent_probs: Tensor

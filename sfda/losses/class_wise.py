@@ -23,8 +23,19 @@ class ClassWiseWeighting(Weighting):
     count of 0 becomes the smallest other count. Ours: if every count is 0, all classes get T(1),
     and so does a sample labelled unknown.
 
+    Paper: [Tang et al., 2023](https://arxiv.org/abs/2308.01587).
+
     Args:
         mapping: T, from shares in (0, 1] to factors. It should decrease.
+
+    Example:
+        >>> import torch
+        >>> from sfda.testing import prepared
+        >>> weighting = prepared(ClassWiseWeighting())
+        >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [50.0, 1.0], [0.0, 50.0]]))
+        >>> weighting.bank.observe(outputs)
+        >>> weighting(outputs, PseudoLabels(torch.tensor([0, 0, 1]), torch.ones(3)))
+        tensor([1.0000, 1.0000, 1.6931])
     """
 
     def __init__(self, mapping: Callable = one_minus_log) -> None:

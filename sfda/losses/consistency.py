@@ -18,6 +18,8 @@ class ConsistencyLoss(Loss):
 
         L = mean_i weight_i · H(target_i, softmax(view's logits_i))
 
+    Paper: [Tang et al., 2023](https://arxiv.org/abs/2308.01587).
+
     Args:
         view: The augmentation; by default RandAugment.
         strong: Set it to false for plain self-training, on the view that gave the labels.

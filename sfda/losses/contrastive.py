@@ -24,10 +24,21 @@ class ContrastiveLoss(Loss):
 
     The "prototypes" memory decides their kind; by default they are running means (COMET-F).
 
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
     Args:
         temperature: τ.
         projection_dim: The width of the trained two-layer projector; 0 leaves it out.
         view: The augmentation; by default COMET's.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> loss = prepared(ContrastiveLoss(projection_dim=0))
+        >>> outputs = Outputs.of(torch.tensor([[1.0, 0.0]]))
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> loss.prototypes.observe_labels(outputs, pseudo)
+        >>> loss(outputs.with_views(augmented=outputs), pseudo)  # Three equal anchors: log 2.
+        tensor(0.6931)
     """
 
     rows = "selected"

@@ -11,6 +11,10 @@ from sfda.types import Outputs, PseudoLabels
 class CrossEntropyLoss(Loss):
     """The mean over the selected samples. The target of an unknown one is uniform.
 
+    L = mean_i w_i · H(target_i, p_i), over the samples with a weight w_i above 0.
+
+    Paper: [the pseudo-labeling study](https://arxiv.org/abs/2504.11992).
+
     Args:
         label_smoothing: The share of each target that is spread over all classes.
 

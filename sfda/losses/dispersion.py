@@ -12,6 +12,8 @@ class DispersionLoss(Loss):
 
     The inner sum is no mean, so the term grows with the batch size.
 
+    Paper: [AaD](https://arxiv.org/abs/2205.04183).
+
     Args:
         decay: β.
 

@@ -13,6 +13,8 @@ class DiversityLoss(Loss):
 
     It reads every sample and no label. It assumes that the classes are about equally frequent.
 
+    Paper: [SHOT](https://arxiv.org/abs/2002.08546).
+
     Example:
         >>> import torch
         >>> collapsed = Outputs.of(torch.tensor([[50.0, 0.0], [50.0, 0.0]]))

@@ -13,6 +13,8 @@ class EntropyLoss(Loss):
 
     Without a labeler, that is every sample.
 
+    Paper: [Tent](https://arxiv.org/abs/2006.10726).
+
     Example:
         >>> import torch
         >>> pseudo = PseudoLabels(torch.tensor([0, 1]), torch.ones(2))

@@ -9,6 +9,10 @@ from sfda.types import Outputs, PseudoLabels
 class EntropySeparationLoss(Loss):
     """Mean normalised entropy of the known samples, minus that of the unknown ones.
 
+    L = mean_known w_i·Ĥ_i − mean_unknown w_i·Ĥ_i, with Ĥ = H(p) / log K.
+
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
     Example:
         >>> import torch
         >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [0.0, 0.0]]))

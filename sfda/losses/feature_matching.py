@@ -17,8 +17,19 @@ NETWORKS: dict[str, type[Memory]] = {"teacher": MeanTeacher, "source": FrozenSou
 class FeatureMatchingLoss(Loss):
     """The mean squared difference between the student's features and another network's.
 
+    L = mean_i ‖f_i − f′_i‖² / feature_dim.
+
+    Paper: [GMM-COMET](https://arxiv.org/abs/2601.11161).
+
     Args:
         network: The mean teacher, or the frozen source model.
+
+    Example:
+        >>> import torch
+        >>> student, teacher = Outputs.of(torch.zeros(1, 2)), Outputs.of(torch.full((1, 2), 3.0))
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> FeatureMatchingLoss()(student.with_views(teacher=teacher), pseudo)
+        tensor(9.)
     """
 
     def __init__(

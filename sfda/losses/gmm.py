@@ -20,6 +20,8 @@ class GMMSeparationLoss(Loss):
 
     This is the released code's term, and a sum: it grows with the batch. It reads no mixture.
 
+    Paper: [GMM](https://arxiv.org/abs/2407.14208).
+
     Args:
         temperature: τ.
 
@@ -51,9 +53,19 @@ class GMMContrastiveLoss(Loss):
     The means μ carry no gradient; the mixture's map is trained. The term is our own: the released
     code computes its contrastive term without gradient, so that it trains nothing.
 
+    Paper: [GMM](https://arxiv.org/abs/2407.14208).
+
     Args:
         temperature: τ.
         view: The augmentation; by default COMET's.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> loss = prepared(GMMContrastiveLoss())
+        >>> outputs = Outputs.of(torch.tensor([[1.0, 0.0]]))
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> round(loss(outputs.with_views(augmented=outputs), pseudo).item(), 4)  # No means yet.
+        0.6931
     """
 
     rows = "selected"

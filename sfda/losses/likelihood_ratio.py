@@ -14,8 +14,16 @@ class SoftLikelihoodRatioLoss(Loss):
 
         −w · Σ_c p̃_c · log(p̃_c / (1 − p̃_c) + 1e-5)
 
+    Paper: [ROID](https://arxiv.org/abs/2306.00650).
+
     Args:
         clip: The probability above which a class gives no gradient.
+
+    Example:
+        >>> import torch
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> SoftLikelihoodRatioLoss()(Outputs.of(torch.tensor([[0.75, 0.25]]).log()), pseudo)
+        tensor(-0.5493)
     """
 
     rows = "selected"

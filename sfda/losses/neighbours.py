@@ -42,7 +42,18 @@ class NeighbourLoss(Loss):
 
 
 class NeighbourAttractionLoss(NeighbourLoss):
-    """AaD's attracting term: −mean_i Σ_{j∈𝒩(i)} S_j·p_i."""
+    """AaD's attracting term: −mean_i Σ_{j∈𝒩(i)} S_j·p_i.
+
+    Paper: [AaD](https://arxiv.org/abs/2205.04183).
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> loss = prepared(NeighbourAttractionLoss(neighbours=1))
+        >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [50.0, 1.0], [0.0, 50.0]]))
+        >>> loss.bank.observe(outputs)
+        >>> loss(outputs, PseudoLabels(torch.zeros(3), torch.ones(3)))
+        tensor(-0.6667)
+    """
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         votes = self.bank.probs[self.nearest(outputs)].sum(dim=1)
@@ -50,7 +61,20 @@ class NeighbourAttractionLoss(NeighbourLoss):
 
 
 class NeighbourCrossEntropyLoss(NeighbourLoss):
-    """GLC's local consensus: the mean cross-entropy against the neighbours' mean S_j."""
+    """GLC's local consensus: the mean cross-entropy against the neighbours' mean S_j.
+
+    L = mean_i H(mean_{j∈𝒩(i)} S_j, p_i).
+
+    Paper: [GLC](https://arxiv.org/abs/2303.07110).
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> loss = prepared(NeighbourCrossEntropyLoss(neighbours=1))
+        >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [50.0, 1.0], [0.0, 50.0]]))
+        >>> loss.bank.observe(outputs)
+        >>> loss(outputs, PseudoLabels(torch.zeros(3), torch.ones(3)))
+        tensor(16.6667)
+    """
 
     def forward(self, outputs: Outputs, pseudo: PseudoLabels) -> Tensor:
         votes = self.bank.probs[self.nearest(outputs)].sum(dim=1)
@@ -66,11 +90,21 @@ class ReciprocalNeighbourLoss(NeighbourLoss):
 
     As in the authors' code, m = i is kept, and stands in for the paper's self-regularisation.
 
+    Paper: [NRC](https://arxiv.org/abs/2110.04202).
+
     Args:
         second_neighbours: The size of ℳ(j).
         late_second_neighbours: That size in the second half of the run, if it differs.
         mutual_affinity: 1 is the paper's; the released VisDA script in effect uses 0.1.
         affinity: a.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> loss = prepared(ReciprocalNeighbourLoss(neighbours=1, second_neighbours=1))
+        >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [50.0, 1.0], [0.0, 50.0]]))
+        >>> loss.bank.observe(outputs)
+        >>> loss(outputs, PseudoLabels(torch.zeros(3), torch.ones(3)))
+        tensor(-0.7333)
     """
 
     def __init__(

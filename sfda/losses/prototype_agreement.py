@@ -21,8 +21,18 @@ class PrototypeWeighting(Weighting):
     Equations 7 and 8 of Tang et al. (2023). Ours: a class without members has no prototype, and
     a sample is kept if it is labelled unknown or the bank is still empty.
 
+    Paper: [Tang et al., 2023](https://arxiv.org/abs/2308.01587).
+
     Args:
         distance: Between a feature and a prototype.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> weighting = prepared(PrototypeWeighting())
+        >>> outputs = Outputs.of(torch.tensor([[50.0, 0.0], [50.0, 1.0], [0.0, 50.0]]))
+        >>> weighting.bank.observe(outputs)
+        >>> weighting(outputs, PseudoLabels(torch.tensor([0, 1, 1]), torch.ones(3)))
+        tensor([1., 0., 1.])
     """
 
     def __init__(self, distance: Distance = "cosine") -> None:

@@ -14,6 +14,18 @@ class SubspaceLoss(Loss):
 
     The lengths of a unit feature's two parts are the logits of a cross-entropy, whose target is
     whether the pseudo-label is unknown.
+
+    L = mean_i w_i · H(unknown_i, softmax(‖z_i^known‖, ‖z_i^unknown‖)).
+
+    Paper: [LEAD](https://arxiv.org/abs/2403.03421).
+
+    Example:
+        >>> import torch
+        >>> from sfda.testing import prepared
+        >>> outputs = Outputs.of(torch.zeros(1, 2), torch.tensor([[1.0, 0.0, 0.0]]))
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> prepared(SubspaceLoss(), feature_dim=3)(outputs, pseudo)  # log(1 + 1/e)
+        tensor(0.3133)
     """
 
     rows = "selected"

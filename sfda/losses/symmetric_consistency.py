@@ -14,8 +14,17 @@ class SymmetricConsistencyLoss(Loss):
 
         −w · ½ Σ_c (p_c · log p′_c + p′_c · log p_c)
 
+    Paper: [ROID](https://arxiv.org/abs/2306.00650).
+
     Args:
         view: The augmentation; by default ROID's, drawn for each image instead of each batch.
+
+    Example:
+        >>> import torch
+        >>> outputs = Outputs.of(torch.zeros(1, 2))
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> SymmetricConsistencyLoss()(outputs.with_views(augmented=outputs), pseudo)
+        tensor(0.6931)
     """
 
     rows = "selected"

@@ -20,11 +20,20 @@ class FeatureBank(Memory):
     Offline there is one row per sample id, and a frozen pass fills them all before the first
     epoch. Otherwise the rows are a ring of the latest samples, and ``filled`` masks those in use.
 
+    Paper: [NRC](https://arxiv.org/abs/2110.04202).
+
     Args:
         capacity: The rows of the ring. An offline bank holds every sample.
         written: Whether a batch enters before or after the weightings and losses read the bank.
         refill: Offline, repeat the frozen pass ahead of every epoch.
         unit_features: Scale each feature to unit length.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> bank = prepared(FeatureBank(capacity=2))
+        >>> bank.observe(Outputs.of(torch.tensor([[0.0, 4.0]])))
+        >>> bank.features.tolist(), bank.filled.tolist()
+        ([[0.0, 1.0], [0.0, 0.0]], [True, False])
     """
 
     features: Tensor  # (rows, feature_dim)

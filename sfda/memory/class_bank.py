@@ -17,9 +17,19 @@ class ClassBank(FeatureBank):
 
     A row that is overwritten leaves its old class's totals and enters its new class's.
 
+    Paper: [Tang et al., 2023](https://arxiv.org/abs/2308.01587).
+
     Args:
         min_confidence: τ. ``confident`` counts the rows whose probability is above it.
         unit_features: Scale each feature to unit length before it is averaged.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> from sfda import Outputs
+        >>> bank = prepared(ClassBank())
+        >>> bank.observe(Outputs.of(torch.tensor([[1.0, 0.0], [5.0, 0.0]])))
+        >>> bank.confident.tolist(), bank.prototypes[0].tolist()
+        ([1, 0], [3.0, 0.0])
     """
 
     members: Tensor  # (K,)

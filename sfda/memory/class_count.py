@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sfda._utils.errors import check_range, positive
 from sfda.component import Memory, Task
+from sfda.memory.clustering import k_means
 from sfda.types import Outputs
 
 # However small `max_samples` is, the largest candidate keeps this many images per cluster.
@@ -21,10 +22,16 @@ class ClassCount(Memory):
 
     ``estimate`` is the best ratio times K, or K if no silhouette is positive.
 
+    Paper: [GLC](https://arxiv.org/abs/2303.07110).
+
     Args:
         ratios: The candidates, as multiples of the number of source classes K.
         every: The epochs between estimates; 0 makes one, ahead of the first.
         max_samples: A larger set is represented by a seeded sample, since t-SNE is slow.
+
+    Example:
+        >>> from sfda.method import Method
+        >>> method = Method(memories={"class_count": ClassCount([1, 2], every=10)}, offline=True)
     """
 
     surveys = "every_epoch"
@@ -65,23 +72,24 @@ class ClassCount(Memory):
 def silhouettes(points: Tensor, counts: Sequence[int], seed: int) -> list[float]:
     """Score k-means on the points' t-SNE map for each count; 0 if they are too few for it."""
     # Slow to import, and few methods need them.
-    from sklearn.cluster import KMeans
+    from sklearn.cluster import kmeans_plusplus
     from sklearn.manifold import TSNE
     from sklearn.metrics import silhouette_score
 
     distinct = len(points.unique(dim=0))
     if distinct <= min(counts):
         return [0.0] * len(counts)
+
+    def score(plane: Tensor, count: int) -> float:
+        starts = torch.from_numpy(kmeans_plusplus(plane.numpy(), count, random_state=seed)[0])
+        centres = k_means(plane, count, starts=starts)
+        return silhouette_score(plane, torch.cdist(plane, centres).argmin(dim=1))
+
     # Threads would add up in no fixed order, and ranks could then disagree.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         tsne = TSNE(perplexity=min(30, (len(points) - 1) / 3), random_state=seed)
-        plane = tsne.fit_transform(points.numpy())
-        return [
-            silhouette_score(plane, KMeans(count, random_state=seed).fit_predict(plane))
-            if count < distinct
-            else 0.0
-            for count in counts
-        ]
+        plane = torch.from_numpy(tsne.fit_transform(points.numpy())).double()
+        return [score(plane, count) if count < distinct else 0.0 for count in counts]
 
 
 def _clusters(estimate: float) -> int:

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 
-def k_means(points: Tensor, count: int, iterations: int = 100) -> Tensor:
-    """Lloyd's algorithm, started from the first ``count`` points. An empty cluster stays put.
+def k_means(
+    points: Tensor, count: int, iterations: int = 100, starts: Tensor | None = None
+) -> Tensor:
+    """Lloyd's algorithm, from ``starts`` or the first ``count`` points. Empty clusters stay put.
 
     >>> k_means(torch.tensor([[0.0], [1.0], [9.0], [11.0]]), 2).tolist()
     [[0.5], [10.0]]
     """
-    centres = points[:count].clone()
+    centres = (points if starts is None else starts)[:count].clone()
     closeness = points.new_empty(len(points), len(centres))
     moving = torch.arange(len(centres), device=points.device)
     owners = moving.new_full((len(points),), -1)

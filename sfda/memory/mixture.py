@@ -34,12 +34,21 @@ class GaussianMixture(Memory):
     Until the first batch, the classifier's probabilities stand in for it. ``low`` and ``high`` are
     the mean quantiles 0.5 ∓ ρ/2 of its entropy over the first batches, and then stay.
 
+    Paper: [GMM](https://arxiv.org/abs/2407.14208).
+
     Args:
         dim: The width of r; 0 keeps the features as they are.
         decay: γ, the share of its mass that a class keeps per batch.
         abstain_share: ρ, the share of samples that lie between ``low`` and ``high``.
         warmup_batches: The number of batches that set those two.
         fed_by: Whose features and probabilities it reads: the student's or the mean teacher's.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> mixture = prepared(GaussianMixture(dim=0))
+        >>> mixture.observe(Outputs.of(torch.tensor([[50.0, 0.0], [70.0, 0.0], [0.0, 50.0]])))
+        >>> mixture.means.round().tolist()
+        [[60.0, 0.0], [0.0, 50.0]]
     """
 
     mass: Tensor  # (K,)

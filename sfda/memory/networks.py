@@ -11,7 +11,14 @@ from sfda.models.norm import BatchNorm, batch_norms
 
 
 class NetworkCopy(Memory):
-    """A copy of the source model that gets no gradient, for a ``View`` to run through."""
+    """A copy of the source model that gets no gradient, for a ``View`` to run through.
+
+    Example:
+        >>> from sfda.component import Component, View
+        >>> class Renormalized(Component):
+        ...     def setup(self, task):
+        ...         self.views = {"bn": View(task.memory("copy", NetworkCopy), norm="batch")}
+    """
 
     network: SourceModel
 
@@ -20,7 +27,16 @@ class NetworkCopy(Memory):
 
 
 class FrozenSource(NetworkCopy):
-    """The source model, statistics included. Asked for as "source", it fills ``outputs.source``."""
+    """The source model, statistics included. Asked for as "source", it fills ``outputs.source``.
+
+    Paper: [GMM-COMET](https://arxiv.org/abs/2601.11161).
+
+    Example:
+        >>> from sfda.component import Component
+        >>> class Anchored(Component):
+        ...     def setup(self, task):
+        ...         self.source = task.memory("source", FrozenSource)
+    """
 
 
 class MeanTeacher(NetworkCopy):
@@ -29,8 +45,20 @@ class MeanTeacher(NetworkCopy):
     Parameters are averaged after every batch. Norm statistics are the student's, since they are
     an average already, and the teacher runs in the student's norm mode.
 
+    θ′ ← momentum·θ′ + (1 − momentum)·θ.
+
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
     Args:
         momentum: The share of its own weights that the teacher keeps per batch.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> from sfda import Adapter
+        >>> model = prepared(FrozenSource()).network
+        >>> memories = {"teacher": MeanTeacher(momentum=0.99)}
+        >>> Adapter.from_preset("comet", model, memories=memories).memories["teacher"].momentum
+        0.99
     """
 
     follows_student = True

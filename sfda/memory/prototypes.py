@@ -43,7 +43,19 @@ class Prototypes(Memory, ABC):
 
 
 class RunningMeanPrototypes(Prototypes):
-    """COMET-F: the mean of all features that were given the class's pseudo-label."""
+    """COMET-F: the mean of all features that were given the class's pseudo-label.
+
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> memory = prepared(RunningMeanPrototypes())
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> for features in ([[4.0, 0.0]], [[8.0, 0.0]]):
+        ...     memory.observe_labels(Outputs.of(torch.tensor(features)), pseudo)
+        >>> memory.means[0].tolist()
+        [6.0, 0.0]
+    """
 
     def rates(self, new: Tensor) -> Tensor:
         return new / (self.counts + new).clamp(min=1)
@@ -52,10 +64,23 @@ class RunningMeanPrototypes(Prototypes):
 class MovingAveragePrototypes(Prototypes):
     """The pseudo-labeling study's prototypes: a moving average of each class's batch means.
 
+    μ_c ← (1 − rate)·μ_c + rate·(the batch's mean of class c).
+
+    Paper: [the pseudo-labeling study](https://arxiv.org/abs/2504.11992).
+
     Args:
         rate: The weight of a new batch mean.
         from_source: Start at the source prototypes, as the released code does, instead of at the
             class's first batch mean. This uses source information.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> memory = prepared(MovingAveragePrototypes(rate=0.25))
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> for features in ([[4.0, 0.0]], [[8.0, 0.0]]):
+        ...     memory.observe_labels(Outputs.of(torch.tensor(features)), pseudo)
+        >>> memory.means[0].tolist()
+        [5.0, 0.0]
     """
 
     def __init__(self, rate: float = 0.001, from_source: bool = False) -> None:
@@ -68,7 +93,19 @@ class MovingAveragePrototypes(Prototypes):
 
 
 class SourcePrototypes(Prototypes):
-    """COMET-P: the source's class means, held fixed. This uses source information."""
+    """COMET-P: the source's class means, held fixed. This uses source information.
+
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> memory = prepared(SourcePrototypes())
+        >>> pseudo = PseudoLabels(torch.tensor([0]), torch.ones(1))
+        >>> for features in ([[4.0, 0.0]], [[8.0, 0.0]]):
+        ...     memory.observe_labels(Outputs.of(torch.tensor(features)), pseudo)
+        >>> memory.means[0].tolist()
+        [1.0, 0.0]
+    """
 
     uses_source = True
 

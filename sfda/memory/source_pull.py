@@ -12,8 +12,21 @@ class SourcePull(NetworkCopy):
 
     No component has to ask for it: naming it among any method's ``memories`` is enough.
 
+    Paper: [ROID](https://arxiv.org/abs/2306.00650).
+
     Args:
         rate: r.
+
+    Example:
+        >>> from copy import deepcopy
+        >>> from sfda.testing import prepared
+        >>> memory = prepared(SourcePull(rate=0.25))
+        >>> student = deepcopy(memory.network).requires_grad_()
+        >>> _ = student.head.weight.data.zero_()  # The source's were the identity.
+        >>> with torch.no_grad():
+        ...     memory.after_step(student)
+        >>> student.head.weight[0].tolist()
+        [0.25, 0.0]
     """
 
     acts_alone = True

@@ -9,7 +9,15 @@ from sfda.component import Memory, Task
 
 
 class Subspaces(Memory):
-    """The known subspace, which the source classifier's weights span, and the unknown rest."""
+    """The known subspace, which the source classifier's weights span, and the unknown rest.
+
+    Paper: [LEAD](https://arxiv.org/abs/2403.03421).
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> prepared(Subspaces(), feature_dim=3).lengths(torch.tensor([[3.0, 0.0, 4.0]]))
+        tensor([[0.6000, 0.8000]])
+    """
 
     directions: Tensor  # (K, feature_dim): each class's weights, at unit length
     basis: Tensor  # (K, feature_dim), orthonormal

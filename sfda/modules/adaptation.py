@@ -105,6 +105,7 @@ class AdaptationModule(StepModule):
         lr_decay: bool = Method.lr_decay,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = Method.lr_scheduler,
         clip_norm: float | None = Method.clip_norm,
+        max_step: float | None = Method.max_step,
         crop: Crop = Method.crop,
         offline: bool = Method.offline,
         compile: bool = Method.compile,

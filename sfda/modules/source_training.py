@@ -64,6 +64,7 @@ class SourceTrainingModule(StepModule):
             "backbone_lr_scale": 0.1 if self.pretrained else 1.0,
             "lr_decay": True,
             "clip_norm": clip_norm,
+            "max_step": None,
             "norm": "batch",
             "crop": "random",
             "threshold": 1.0,

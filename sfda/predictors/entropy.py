@@ -8,6 +8,10 @@ from sfda.types import Outputs, Prediction
 class EntropyPredictor(Predictor):
     """Say unknown where the normalised entropy is high.
 
+    The unknown score is H(p) / log K.
+
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
     Args:
         threshold: The highest entropy that still gets a class; 1 never rejects.
 

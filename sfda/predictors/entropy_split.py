@@ -16,8 +16,20 @@ class EntropySplitPredictor(Predictor):
     It rejects something even if no image is unknown. The boundary is that of the latest frozen
     pass, ahead of an epoch, and is saved with the model; without such a pass it stays at 0.5.
 
+    It says unknown if H(p) / log K is above the midpoint of the two centres.
+
+    Paper: [SHOT](https://arxiv.org/abs/2002.08546).
+
     Args:
         threshold: A fixed boundary instead.
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> predictor = prepared(EntropySplitPredictor())
+        >>> outputs = Outputs.of(torch.tensor([[9.0, 0.0], [0.0, 8.0], [3.0, 0.0]]))
+        >>> predictor.survey(outputs)
+        >>> predictor(outputs).labels.tolist()
+        [0, 1, 2]
     """
 
     boundary: Tensor

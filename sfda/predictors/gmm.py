@@ -13,11 +13,22 @@ class GMMPredictor(Predictor):
     A score equal to the threshold gets a class. The released code rejects it, and so rejects
     everything once the scores and the threshold are all zero.
 
+    The unknown score is the normalised entropy of the mixture's posterior p(c | r).
+
+    Paper: [GMM](https://arxiv.org/abs/2407.14208).
+
     Args:
         threshold: The highest unknown score that still gets a class. By default, the middle of the
             mixture's two bounds.
         with_teacher: Take the class from the mean of the student's and the mean teacher's
             probabilities, as GMM-COMET does.
+
+    Example:
+        >>> import torch
+        >>> from sfda.testing import prepared
+        >>> outputs = Outputs.of(torch.tensor([[0.0, 9.0], [0.1, 0.0]]))
+        >>> prepared(GMMPredictor())(outputs).labels.tolist()
+        [1, 2]
     """
 
     def __init__(self, threshold: float | None = None, with_teacher: bool = False) -> None:

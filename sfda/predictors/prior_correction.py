@@ -17,6 +17,16 @@ class PriorCorrectedPredictor(EntropyPredictor):
     the entropy are those of the plain logits, which the prior would flatten.
 
     The prior is of one batch and is dropped after it, so ``test`` and ``predict`` use none.
+
+    Paper: [ROID](https://arxiv.org/abs/2306.00650).
+
+    Example:
+        >>> from sfda.testing import prepared
+        >>> predictor = prepared(PriorCorrectedPredictor(threshold=1))
+        >>> outputs = Outputs.of(torch.tensor([[9.0, 0.0], [9.0, 0.0], [1.0, 1.1]]))
+        >>> predictor.observe(outputs)
+        >>> predictor(outputs).labels.tolist()
+        [0, 0, 0]
     """
 
     prior: Tensor

@@ -16,6 +16,10 @@ class CentroidLabeler(WholeSetLabeler):
     Features get a constant 1 appended and are scaled to unit length. The first round's centroids
     weigh them by the probabilities, the second's by the first round's labels.
 
+    label_i = argmax_c cos(f_i, Σ_j m_jc·f_j), with the memberships m of the round.
+
+    Paper: [SHOT](https://arxiv.org/abs/2002.08546).
+
     Args:
         drop_up_to: A class with at most this many images gets none (10 for a partial set). The
             largest class always stays.

@@ -28,8 +28,15 @@ class DecompositionLabeler(WholeSetLabeler):
 
     The label is unknown if u ≥ τ, and c otherwise.
 
+    Paper: [LEAD](https://arxiv.org/abs/2403.03421).
+
     Args:
         alpha: α. The weight nears 1 once u is several √α from its boundary.
+
+    Example:
+        >>> from sfda.method import Method
+        >>> memories = {"class_count": ClassCount(every=10)}
+        >>> method = Method(DecompositionLabeler(), memories=memories, offline=True)
     """
 
     def __init__(self, alpha: float = 1e-4) -> None:

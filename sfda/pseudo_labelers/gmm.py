@@ -10,6 +10,17 @@ class GMMLabeler(PseudoLabeler):
     """GMM's labeler: the mixture's class where its entropy is low, and unknown where it is high.
 
     The bounds, and the rest of the settings, are those of the "mixture" memory.
+
+    label = argmax_c p(c | r) if Ĥ(p(· | r)) < low, and unknown if it is above high.
+
+    Paper: [GMM](https://arxiv.org/abs/2407.14208).
+
+    Example:
+        >>> import torch
+        >>> from sfda.testing import prepared
+        >>> outputs = Outputs.of(torch.tensor([[0.0, 9.0], [0.1, 0.0]]))
+        >>> prepared(GMMLabeler())(outputs).labels.tolist()  # The classifier stands in at first.
+        [1, 2]
     """
 
     def setup(self, task: Task) -> None:

@@ -12,6 +12,10 @@ from sfda.types import Outputs, PseudoLabels
 class MeanTeacherLabeler(PseudoLabeler):
     """COMET's labeler: trust the teacher where it is sure or lost, and abstain in between.
 
+    label = argmax p′ if Ĥ(p′) ≤ known_below, and unknown if Ĥ(p′) ≥ unknown_above.
+
+    Paper: [COMET](https://arxiv.org/abs/2401.17728).
+
     Args:
         known_below: Up to this normalised entropy, the teacher's class is the label.
         unknown_above: From this entropy on, the label is unknown.

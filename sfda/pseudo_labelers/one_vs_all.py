@@ -25,9 +25,16 @@ class OneVsAllLabeler(WholeSetLabeler):
 
     and unknown otherwise.
 
+    Paper: [GLC](https://arxiv.org/abs/2303.07110).
+
     Args:
         damping: ρ. Below 1, it holds back classes of which no image is sure.
         iterations: The most rounds of each k-means.
+
+    Example:
+        >>> from sfda.method import Method
+        >>> memories = {"class_count": ClassCount(ratios=[1, 2])}
+        >>> method = Method(OneVsAllLabeler(), memories=memories, offline=True)
     """
 
     def __init__(self, damping: float = 0.75, iterations: int = 100) -> None:

@@ -21,6 +21,8 @@ class SamplingLabeler(PseudoLabeler):
 
         target = softmax(logits / T)        ξ = M(max softmax(logits))
 
+    Paper: [Tang et al., 2023](https://arxiv.org/abs/2308.01587).
+
     Args:
         temperature: T; 0 gives hard labels.
         mapping: M, from confidences (batch,) to probabilities. It should not decrease.

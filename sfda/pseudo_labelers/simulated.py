@@ -23,6 +23,8 @@ class SimulatedLabeler(PseudoLabeler):
     Wrong labels come from the model as it is when their batch arrives, as in the released code.
     The paper's text reads as if they came from the source model.
 
+    Paper: [the pseudo-labeling study](https://arxiv.org/abs/2504.11992).
+
     Args:
         quality: The share of the selected samples whose label is right.
         quantity: The share of samples that are selected.

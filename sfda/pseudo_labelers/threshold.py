@@ -8,6 +8,8 @@ from sfda.types import Outputs, PseudoLabels
 class ThresholdLabeler(PseudoLabeler):
     """Label with the student's class. It never says unknown.
 
+    label = argmax p, and weight = [max p ≥ min_confidence].
+
     Args:
         min_confidence: The least probability that is selected; 0 selects every sample.
         temperature: Above 0, give the soft labels softmax(logits / temperature).

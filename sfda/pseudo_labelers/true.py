@@ -7,7 +7,15 @@ from sfda.types import NO_LABEL, Outputs, PseudoLabels
 
 
 class TrueLabeler(PseudoLabeler):
-    """An oracle that hands on the true labels, and abstains where an image has none."""
+    """An oracle that hands on the true labels, and abstains where an image has none.
+
+    Example:
+        >>> import torch
+        >>> labeler = TrueLabeler()
+        >>> labeler.reveal(torch.tensor([1, NO_LABEL]))
+        >>> labeler(Outputs.of(torch.zeros(2, 2))).weights.tolist()
+        [1.0, 0.0]
+    """
 
     oracle = True
 
