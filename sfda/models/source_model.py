@@ -154,6 +154,7 @@ class SourceModel(nn.Module):
         return model
 
     @classmethod
+    @torch.inference_mode(False)
     def load(
         cls,
         folder: str | PathLike[str],
