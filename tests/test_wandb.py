@@ -352,12 +352,12 @@ def swept(source_folder, target_images, tmp_path_factory):
     return Logged.all_in(folder)
 
 
-def test_sweep_is_a_group_of_its_cells_with_a_table_and_heat_maps(swept):
-    *cells, summary = swept
+def test_sweep_is_a_group_of_its_runs_with_a_table_and_heat_maps(swept):
+    *runs, summary = swept
     assert {(logged.run.project, logged.run.run_group) for logged in swept} == {("study", "grid")}
     assert len({logged.run.run_id for logged in swept}) == 5
     scores = summary.table("sweep/table").query("column == 'toy_closed' and oracle")["mean"]
-    expected = [100 * cell.summary["results/metrics/h_score"] for cell in cells]
+    expected = [100 * one.summary["results/metrics/h_score"] for one in runs]
     assert scores.tolist() == pytest.approx(expected)
     assert (summary.folder / "files" / summary.history[-1]["sweep/heat_maps.path"]).exists()
 

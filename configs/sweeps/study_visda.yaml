@@ -29,7 +29,7 @@ variants:
       model.pseudo_labeler.quality: [0.5]
       model.pseudo_labeler.quantity: [1]
     only: _pda
-  cross_entropy_alpha_0:  # Section IV-C, which names no cell; we take the other check's.
+  cross_entropy_alpha_0:  # Section IV-C, which names no grid point; we take the other check's.
     config: simulated_ce
     model.pseudo_labeler.alpha: 0
     grid: *check

@@ -9,5 +9,5 @@
 #SBATCH --mem 32G
 #SBATCH --time 12:00:00
 
-# At the time limit, SIGTERM makes the running cell save a checkpoint.
+# At the time limit, SIGTERM makes the current run save a checkpoint.
 exec srun sfda sweep "$@" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT"
