@@ -15,7 +15,8 @@ from sfda.models.probing import find_inputs
 
 pytestmark = pytest.mark.slow
 
-# One or two for each module of timm.models and of torchvision.models, the largest last.
+# One or two for each module of timm.models and of torchvision.models, the largest last. The one
+# left out, deepseek_vit, takes minutes and 10 GB.
 TORCHVISION_NAMES = """
 squeezenet1_1 shufflenet_v2_x0_5 mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf
 efficientnet_b0 googlenet densenet121 resnet18 inception_v3 convnext_tiny swin_t maxvit_t alexnet
@@ -37,7 +38,7 @@ tresnet_m twins_svt_small visformer_tiny vit_tiny_r_s16_p8_224 vitamin_small_224
 ese_vovnet19b_slim_dw legacy_xception xception41 xcit_nano_12_p16_224 nextvit_small inception_v4
 inception_resnet_v2 torchvision:vit_b_32 beit_base_patch16_224 naflexvit_base_patch16_gap
 samvit_base_patch16_224 qwen3_vit_88m nasnetalarge pnasnet5large vgg11 torchvision:vgg11
-gemma4_vit_167m mobilenetv5_base deepseek_vit_412m
+gemma4_vit_167m mobilenetv5_base
 """
 NETWORKS = [TORCHVISION + name for name in TORCHVISION_NAMES.split()] + TIMM_NAMES.split()
 
