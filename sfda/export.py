@@ -53,7 +53,7 @@ def export_weights(adapted: Adapter | SourceModel, file: str | PathLike[str]) ->
         else:
             torch.save(weights, opened)
     if isinstance(adapted, Adapter):
-        left_out.append(_decision(adapted))
+        left_out += _decision(adapted)
     return Exported(str(model.preprocessing), [f"those of {network}"], left_out)
 
 
@@ -116,7 +116,7 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
         opened.write(content)
 
     left_out = [f"resizing. First {model.preprocessing.describe_resizing()}, antialiased."]
-    left_out += [_decision(adapter)] if deployed.predictor is None else []
+    left_out += _decision(adapter) if deployed.predictor is None else []
     shape = "(batch, 3, {}, {})".format(*model.preprocessing.shape)
     return Exported(f"images, float32 RGB in [0, 1], {shape}", names, left_out)
 
@@ -132,20 +132,20 @@ def _strip(graph: Any) -> None:
             part.metadata_props.clear()
 
 
-def _decision(adapter: Adapter) -> str:
-    """Say what decides between a class and unknown, for a file that does not hold it."""
+def _decision(adapter: Adapter) -> list[str]:
+    """Say what decides between a class and unknown, for a file that lacks it."""
     predictor = adapter.predictor
     if type(predictor) in EXPORTABLE:
         limit: Any = predictor.threshold if predictor.threshold is not None else predictor.boundary
         rule = f"the softmax's entropy over log({adapter.model.num_classes}) is above {limit:.4g}"
-        return f"the unknown decision. Say unknown where {rule}."
+        return [f"the unknown decision. Say unknown where {rule}."] if limit < 1 else []
     state = [key for memory in predictor.memories() for key in memory.state_dict()]
     holds = any(key.endswith("embeddings") for key in state)
     embeddings = ", and the embeddings of target images that it reads" if holds else ""
-    return (
-        f"the class and the unknown decision of {type(predictor).__name__}{embeddings}. The largest "
-        "logit can be a worse answer than its own."
-    )
+    return [
+        f"the class and the unknown decision of {type(predictor).__name__}{embeddings}. "
+        "The largest logit can be a worse answer than its own."
+    ]
 
 
 @torch.no_grad()

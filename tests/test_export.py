@@ -39,6 +39,7 @@ def test_adapted_weights_load_into_the_original_class(file, read, version, capsy
     if version == 1:  # It did not say where the head was.
         config = json.loads(Path("model/config.json").read_text()) | {"format": 1}
         del config["architecture"]["split"], config["preprocessing"]["floor_crop"]
+        del config["preprocessing"]["bgr"]
         Path("model/config.json").write_text(json.dumps(config))
     export.main("export", ["model", file])
     assert "log(3) is above 0.6" in capsys.readouterr().out

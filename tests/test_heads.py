@@ -167,8 +167,8 @@ def test_chosen_classes_keep_their_logits_and_their_columns(kind):
     chosen = F.normalize(exported_probs(loaded, kind, images)[:, [2, 0]], p=1)
     torch.testing.assert_close(chosen, softmax(loaded(images).logits))
     assert "columns [2, 0]" in export_weights(loaded, "mine.pt").left_out[0]
-    with pytest.raises(InputError, match=r"no class Cat\. It has cat"):
-        whole.with_classes(["Cat", "ant"])
+    with pytest.raises(InputError, match=r"no class cats\. It has cat"):
+        whole.with_classes(["cats", "ant"])
 
 
 @pytest.mark.slow

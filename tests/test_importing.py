@@ -144,6 +144,7 @@ def test_small_cnn_comes_back_from_its_own_weights(source_folder, model):
         ("script.pt", {}, "is a TorchScript program"),
         ("w.pt#teacher", {}, "no such network under 'teacher'"),
         ("w.pt", {"classes": ["ant", "cow"]}, "no class cow"),
+        ("torchvision:resnet18", {}, "give it as `network`"),
         ("runs/typo/model", {}, "does not exist"),
     ],
 )

@@ -54,6 +54,10 @@ def test_resize_and_crop_take_torchvisions_pixels(shape, size, margin):
             v2.Compose([v2.Resize((20, 20)), v2.ToDtype(torch.float, True), v2.Normalize(*HALVES)]),
             Preprocessing(20, *HALVES),
         ),
+        (
+            T.Compose([T.ToTensor(), lambda x: x.flip(0), T.Normalize(*IMAGENET)]),
+            Preprocessing(None, *IMAGENET, bgr=True),
+        ),
         (T.Compose(NORMALISE), Preprocessing(None, *IMAGENET)),
         (ResNet50_Weights.IMAGENET1K_V2.transforms(), Preprocessing(224, *IMAGENET, 8, True)),
         (

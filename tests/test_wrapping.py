@@ -15,8 +15,8 @@ from torch.nn.utils.parametrizations import weight_norm
 from sfda import Adapter, InputError, SourceModel
 from sfda.losses import CrossEntropyLoss
 from sfda.models import Architecture, Preprocessing
+from sfda.models.migration import stored_architecture
 from sfda.models.network_state import network_state
-from sfda.models.source_model import _memory_layout
 
 NAMES = ["ant", "bee", "cat"]
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -328,7 +328,35 @@ def test_batch_norm_without_statistics_uses_the_batchs():
 def test_strided_pointwise_convolution_of_few_channels_is_not_channels_last():
     def layout(name):
         with torch.device("meta"):
-            return _memory_layout(timm.create_model(name), Architecture(name))
+            return Architecture(name).memory_layout(timm.create_model(name))
 
     assert layout("repvgg_a0") == layout("fastvit_t8") == torch.contiguous_format
     assert layout("resnet18") == torch.channels_last
+
+
+@pytest.mark.parametrize(
+    "make",
+    [pooled, Digits, Pair, lambda: nn.Sequential(nn.Flatten(), nn.Linear(768, 3), nn.Softmax(1))],
+)
+def test_folder_of_format_1_did_not_say_where_the_head_was(make):
+    model, images = SourceModel.wrap(make(), NAMES, image_size=16), torch.rand(2, 3, 16, 16)
+    config = model.config()
+    del config["architecture"]["split"]
+    loaded = SourceModel.from_config(config, model.state_dict(), "format 1", make())
+    assert torch.equal(loaded(images).logits, model(images).logits)
+    assert network_state(loaded).weights.keys() == make().state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("bottleneck", "variance", "expected"), [(256, 0.3, True), (256, 1.0, False), (0, 0.3, False)]
+)
+def test_inception_of_format_1_transforms_its_input_if_it_started_pretrained(
+    bottleneck, variance, expected
+):
+    config = {
+        "backbone": "torchvision:inception_v3",
+        "bottleneck": bottleneck,
+        "weight_norm": False,
+    }
+    weights = {"backbone.AuxLogits.conv0.bn.running_var": torch.full((4,), variance)}
+    assert stored_architecture(config, weights, None).transform_input is expected

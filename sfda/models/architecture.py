@@ -101,6 +101,48 @@ class Architecture:
             vars(weight_norm(head))[HOOKED] = ["weight"] if self.hooked_weight_norm else []
         return backbone, head
 
+    def untrained(
+        self,
+        preprocessing: Preprocessing,
+        num_classes: int,
+        network: nn.Module | None,
+        origin: object,
+    ) -> tuple[nn.Module, nn.Module, nn.Linear | NonlinearHead]:
+        """The backbone, bottleneck and head for stored weights. ``origin`` is for messages."""
+        if self.backbone == CUSTOM:
+            if network is None or self.split is None:
+                raise InputError(
+                    f"The model in {origin} has a custom network. Pass it in, as `network` or "
+                    "--model.network my_file.MyNet."
+                )
+            try:
+                backbone, head = self.split.apply(network)
+            except AttributeError as error:
+                raise InputError(f"The model in {origin} has another network: {error}.") from error
+        elif self.split is not None:
+            backbone, head = self.rebuild(preprocessing)
+        else:
+            count = self.all_classes or num_classes
+            return self.build(count, preprocessing.image_size, pretrained=False)[:3]
+        return backbone, nn.Identity(), head
+
+    def memory_layout(self, backbone: nn.Module) -> torch.memory_format:
+        """Channels last is faster, where it is safe.
+
+        It breaks the ``x.view(len(x), -1)`` of many a network. And on a CPU, oneDNN writes past its
+        buffer for the weight gradient of a strided 1×1 convolution with under 16 input channels
+        (https://github.com/uxlfoundation/oneDNN/issues/6035).
+        """
+        overruns = any(
+            layer.kernel_size == (1, 1)
+            and max(layer.stride) > 1
+            and layer.in_channels < 16 * layer.groups
+            for layer in backbone.modules()
+            if isinstance(layer, nn.Conv2d)
+        )
+        is_untested = self.backbone == CUSTOM or self.backbone.startswith(TRANSFORMERS)
+        return torch.contiguous_format if overruns or is_untested else torch.channels_last
+
     def _named_backbone(
         self, image_size: Size | None, pretrained: bool
     ) -> tuple[nn.Module, Preprocessing]:

@@ -1,7 +1,8 @@
 """Which class an index stands for. Checkpoints and list files hold indices, and rarely say."""
 
 import logging
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
@@ -79,15 +80,26 @@ def distinct_names(class_names: Sequence[str]) -> list[str]:
 
 
 def class_indices(wanted: Sequence[str], class_names: Sequence[str]) -> list[int]:
-    """The index of each wanted name among a model's classes."""
-    index = {name: place for place, name in enumerate(class_names)}
-    if missing := [name for name in wanted if name not in index]:
-        near = [name for name in class_names if name.casefold().startswith(missing[0].casefold())]
-        near = near or get_close_matches(missing[0], class_names) or list(class_names)
+    """The index of each wanted name among a model's classes, by another spelling if that is clear.
+
+    >>> class_indices(["Alarm Clock", "tench"], ["tench, Tinca tinca", "cat", "alarm_clock"])
+    [2, 0]
+    """
+    exact, loose = {name: index for index, name in enumerate(class_names)}, defaultdict(list)
+    for index, name in enumerate(class_names):
+        loose[_spelling(name)].append(index)
+    found = {name: [exact[name]] if name in exact else loose[_spelling(name)] for name in wanted}
+    if missing := [name for name, indices in found.items() if len(indices) != 1]:
+        near = get_close_matches(missing[0], class_names) or class_names
         raise InputError(
             f"The model has no class {abbreviate(missing)}. It has {abbreviate(near)}."
         )
-    return [index[name] for name in dict.fromkeys(wanted)]
+    return list(dict.fromkeys(index for (index,) in found.values()))
+
+
+def _spelling(name: str) -> str:
+    """The first of a name's synonyms, without letter case or the kind of gap between its words."""
+    return re.sub(r"(?<=\w)[\s_-]+", " ", name.partition(", ")[0].casefold())
 
 
 def _by_index(mapping: Mapping[Any, Any]) -> list[str]:

@@ -11,7 +11,7 @@ from sfda._utils.errors import InputError
 from sfda.models.class_orders import ClassOrder
 from sfda.models.folder import CONFIG
 from sfda.models.hugging_face import image_processor, load_classifier
-from sfda.models.libraries import is_named_network
+from sfda.models.libraries import TORCHVISION, is_named_network
 
 TIMM_HUB = "hf-hub:"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -27,17 +27,18 @@ def is_published(source: str) -> bool:
     """Whether ``source`` is a library's own folder, or a hub name that no file here bears."""
     if (path := Path(source)).exists():
         return bool({"model_type", "pretrained_cfg"} & set(_settings(path / CONFIG)))
-    if REPOSITORY.fullmatch(source) and not MISTYPED_PATH.fullmatch(source):
-        return not path.parent.exists()
-    return source.startswith(TIMM_HUB) or is_named_network(source)
+    is_repository = REPOSITORY.fullmatch(source) and not MISTYPED_PATH.fullmatch(source)
+    return _is_timm_name(source) or bool(is_repository and not path.parent.exists())
 
 
 def load_published(source: str) -> Published:
     """Only a hub name downloads."""
+    if source.startswith(TORCHVISION):
+        raise InputError(
+            f"{source} is a network without weights: give it as `network`, with a file."
+        )
     is_folder = Path(source).exists()
-    if not is_folder and (
-        source.startswith(TIMM_HUB) or is_named_network(source.removeprefix("timm/"))
-    ):
+    if not is_folder and _is_timm_name(source):
         return _from_timm(source.removeprefix("timm/"))
     settings = _settings(Path(source, CONFIG) if is_folder else _download_config(source))
     if "model_type" not in settings:
@@ -45,6 +46,10 @@ def load_published(source: str) -> Published:
     network: Any = load_classifier(source, settings)
     image_processor(network, download=True)  # Wrapping then finds it in the cache.
     return Published(getattr(network, "timm_model", network), network.config.id2label)
+
+
+def _is_timm_name(source: str) -> bool:
+    return source.startswith(TIMM_HUB) or is_named_network(source.removeprefix("timm/"))
 
 
 def _from_timm(name: str) -> Published:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
-from torchvision.transforms.v2.functional import center_crop, resize
+from torchvision.transforms.v2.functional import center_crop, resize, rgb_to_grayscale
 
 from sfda._utils.errors import InputError, abbreviate, check_range
 from sfda._utils.randomness import SampleRng
@@ -43,6 +43,7 @@ class Preprocessing:
         channels: 1 for a network that reads grey images.
         floor_crop: Round the centre crop's offset down, as transformers does. torchvision and
             timm round it to the nearest.
+        bgr: The network reads blue first, as OpenCV does. ``mean`` and ``std`` are in that order.
 
     Example:
         >>> print(Preprocessing((64, 256), mean=0.5, std=0.25))
@@ -58,6 +59,7 @@ class Preprocessing:
     flips: bool = True
     channels: int = 3
     floor_crop: bool = False
+    bgr: bool = False
 
     def __post_init__(self) -> None:
         if self.image_size is not None:
@@ -76,13 +78,9 @@ class Preprocessing:
             object.__setattr__(self, name, tuple(values))
         if min(self.std) <= 0:
             raise InputError(f"std must be above 0, got {self.std}.")
-        if min(self.mean) > 1:
-            raise InputError(
-                f"mean and std are for pixels in [0, 1]: divide {self.mean} and {self.std} by 255."
-            )
 
     def __str__(self) -> str:
-        colours = "RGB" if self.channels == 3 else "grey"
+        colours = "grey" if self.channels == 1 else "BGR" if self.bgr else "RGB"
         mean, std = (
             f"{values[0]:g}" if len(set(values)) == 1 else f"[{','.join(f'{v:g}' for v in values)}]"
             for values in (self.mean, self.std)
@@ -150,6 +148,12 @@ class Preprocessing:
             images = torch.where(flipped[:, None, None, None], images.flip(3), images)
         return images
 
+    def convert_colours(self, images: Tensor) -> Tensor:
+        """Bring float RGB images to the channels that the network reads."""
+        if self.channels == 1:
+            return rgb_to_grayscale(images)
+        return images.flip(1) if self.bgr else images
+
     def _cover(self, images: Tensor) -> Tensor:
         """Scale both axes alike until they reach ``resized_shape``, and crop the excess."""
         (height, width), (h, w) = self.resized_shape, images.shape[2:]
@@ -185,6 +189,8 @@ def with_given(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     known = [field.name for field in fields(Preprocessing)]
     if odd := sorted(set(given) - set(known)):
         raise InputError(f"No option {abbreviate(odd)}: the options are {', '.join(known)}.")
+    if np.min(given.get("mean", 0)) > 1:
+        raise InputError("mean and std are for pixels in [0, 1]: divide both by 255.")
     dropped = RESIZING if "image_size" in given else ()
     return {name: value for name, value in own.items() if name not in dropped} | dict(given)
 

@@ -12,11 +12,10 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
-from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from sfda._utils.errors import InputError
 from sfda._utils.randomness import seeded
-from sfda.models.architecture import CUSTOM, Architecture
+from sfda.models.architecture import Architecture
 from sfda.models.auxiliary import fit_auxiliary_heads
 from sfda.models.class_orders import ClassOrder, class_indices, class_order, distinct_names
 from sfda.models.copying import own_network
@@ -28,7 +27,6 @@ from sfda.models.folder import (
     write_folder,
 )
 from sfda.models.heads import NonlinearHead, computes, linear_of, write_weights
-from sfda.models.hugging_face import TRANSFORMERS
 from sfda.models.libraries import with_tag
 from sfda.models.migration import stored_architecture
 from sfda.models.norm import is_norm_layer, replace_batch_norms
@@ -94,7 +92,7 @@ class SourceModel(nn.Module):
         self.register_buffer("prototypes", None)
         replace_batch_norms(self)
         self.eval()
-        self.layout = _memory_layout(backbone, architecture)
+        self.layout = architecture.memory_layout(backbone)
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.ndim == 4:  # Module.to would also try those with five axes, and fail.
                 tensor.data = tensor.data.to(memory_format=self.layout)
@@ -192,7 +190,7 @@ class SourceModel(nn.Module):
             own = Preprocessing(**with_given(asdict(stored), given))
             if own.image_size == stored.image_size:  # Stating it again changes nothing.
                 own = replace(stored, **given)
-            layers = _untrained(architecture, own, len(names), module, origin)
+            layers = architecture.untrained(own, len(names), module, origin)
             model = cls(*layers, own, names, architecture)
             model.prototypes = weights.get("prototypes")
             restore_own_shares(model, weights)
@@ -214,9 +212,10 @@ class SourceModel(nn.Module):
         """Changes with the weights, the classes and the preprocessing, but not with the format."""
         config = self.config()
         config["architecture"].pop("split", None)
-        for section, key in [("architecture", "transform_input"), ("preprocessing", "floor_crop")]:
-            if not config[section].get(key):
-                config[section].pop(key, None)
+        for section in (config["architecture"], config["preprocessing"]):
+            for key in ("transform_input", "floor_crop", "bgr"):  # Format 1 lacks them.
+                if not section.get(key):
+                    section.pop(key, None)
         digest = hashlib.sha256(ascii(config).encode())
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
@@ -226,9 +225,7 @@ class SourceModel(nn.Module):
         """Run (batch, 3, H, W) images of any size, uint8 or float in [0, 1]."""
         if images.shape[2:] != self.preprocessing.shape:
             images = self.preprocessing.crop(self.preprocessing.resize(images))
-        images = to_unit_range(images)
-        if self.preprocessing.channels == 1:
-            images = rgb_to_grayscale(images)
+        images = self.preprocessing.convert_colours(to_unit_range(images))
         inputs = (images - self.mean).div_(self.std).contiguous(memory_format=self.layout)
         if isinstance(self.head, NonlinearHead):
             logits, features = self.backbone(inputs)
@@ -323,47 +320,3 @@ class SourceModel(nn.Module):
             self.full_head = head.requires_grad_(False)
         else:
             raise InputError("To choose classes of this head, import the model's weights again.")
-
-
-def _untrained(
-    architecture: Architecture,
-    preprocessing: Preprocessing,
-    num_classes: int,
-    network: nn.Module | None,
-    origin: object,
-) -> tuple[nn.Module, nn.Module, nn.Linear | NonlinearHead]:
-    """The backbone, the bottleneck and the head."""
-    if architecture.backbone == CUSTOM:
-        if network is None or architecture.split is None:
-            raise InputError(
-                f"The model in {origin} has a custom network. Pass it in, as `network` or "
-                "--model.network my_file.MyNet."
-            )
-        try:
-            backbone, head = architecture.split.apply(network)
-        except AttributeError as error:
-            raise InputError(f"The model in {origin} has another network: {error}.") from error
-    elif architecture.split is not None:
-        backbone, head = architecture.rebuild(preprocessing)
-    else:
-        count = architecture.all_classes or num_classes
-        return architecture.build(count, preprocessing.image_size, pretrained=False)[:3]
-    return backbone, nn.Identity(), head
-
-
-def _memory_layout(backbone: nn.Module, architecture: Architecture) -> torch.memory_format:
-    """Channels last is faster, where it is safe.
-
-    It breaks the ``x.view(len(x), -1)`` of many a network. And on a CPU, oneDNN writes past its
-    buffer for the weight gradient of a strided 1×1 convolution with under 16 input channels
-    (https://github.com/uxlfoundation/oneDNN/issues/6035).
-    """
-    overruns = any(
-        layer.kernel_size == (1, 1)
-        and max(layer.stride) > 1
-        and layer.in_channels < 16 * layer.groups
-        for layer in backbone.modules()
-        if isinstance(layer, nn.Conv2d)
-    )
-    is_untested = architecture.backbone == CUSTOM or architecture.backbone.startswith(TRANSFORMERS)
-    return torch.contiguous_format if overruns or is_untested else torch.channels_last

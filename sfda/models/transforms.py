@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor, rgb_to_grayscale, to_pil_image
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from sfda._utils.errors import InputError
 from sfda._utils.randomness import seeded
@@ -22,6 +22,12 @@ from sfda.models.preprocessing import INTERPOLATIONS, Preprocessing, to_unit_ran
 Measure = Callable[[Tensor], Tensor]
 """From a uint8 image (3, H, W) to the network's input (channels, H, W)."""
 
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "bgr": (False, True),
+    "keep_aspect": (False, True),
+    "interpolation": tuple(INTERPOLATIONS),
+    "floor_crop": (False, True),
+}
 RAMP = 256
 # Upright and flat, and such that the offsets of their centre crops are rounded in different ways.
 TEST_SHAPES = [(97, 131 + step) for step in range(6)] + [(331 + step, 301) for step in range(6)]
@@ -47,11 +53,8 @@ def measure_transform(transform: Callable[..., Any]) -> dict[str, Any]:
                 rough = _with_scale(rough, measure)
         except InputError as error:
             raise _unsupported(str(error)) from error
-    for keep_aspect, interpolation, floor_crop in product(
-        (False, True), INTERPOLATIONS, (False, True)
-    ):
-        options: dict[str, Any] = {"keep_aspect": keep_aspect, "interpolation": interpolation}
-        candidate = replace(rough, floor_crop=floor_crop, **options)
+    for values in product(*CHOICES.values()):
+        candidate = replace(rough, **dict(zip(CHOICES, values, strict=True)))
         if all(_reproduces(candidate, *test) for test in tests):
             # An evaluation transform does not say whether a mirrored image keeps its class.
             return {name: value for name, value in asdict(candidate).items() if name != "flips"}
@@ -110,8 +113,8 @@ def _with_scale(rough: Preprocessing, measure: Measure) -> Preprocessing:
 
 
 def _reproduces(preprocessing: Preprocessing, image: Tensor, expected: Tensor) -> bool:
-    pixels = preprocessing.crop(preprocessing.resize(image[None]))[0].float()
-    pixels = rgb_to_grayscale(pixels) if preprocessing.channels == 1 else pixels
+    pixels = preprocessing.crop(preprocessing.resize(image[None]))
+    pixels = preprocessing.convert_colours(pixels.float())[0]
     mean, std = (torch.tensor(v).view(-1, 1, 1) for v in (preprocessing.mean, preprocessing.std))
     levels = (expected * std + mean) * 255
     return pixels.shape == levels.shape and bool((pixels - levels).abs().mean() <= TOLERANCE)
