@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sfda._utils.files import as_cell, atomic_write
 from sfda.metrics import Scores, UnknownAUROC, argmax_scores, defined
-from sfda.types import UNKNOWN, Outputs, Step
+from sfda.types import UNKNOWN, Outputs, Prediction, Step
 
 EMBEDDINGS_FORMAT = 1
 MOST_COLUMNS, FEWEST_COLUMNS = 512, 64
@@ -48,13 +48,13 @@ class Record:
 
     def add(self, step: Step) -> None:
         """Store the answer, and with it the true labels and the source model's answer."""
-        values = step.prediction._asdict()
+        values = _columns_of(step.prediction)
         if self.keep_outputs:
             values |= {"probabilities": step.outputs.probs, "features": step.outputs.features}
         if self.predictor is not None:
             values["embeddings"] = self._embed(step.outputs)
         if step.source_prediction is not None:
-            values |= {f"source_{k}": v for k, v in step.source_prediction._asdict().items()}
+            values |= {f"source_{k}": v for k, v in _columns_of(step.source_prediction).items()}
         if step.labels is not None:
             values["truth"] = step.labels
         values["seen"] = torch.ones_like(step.outputs.ids, dtype=torch.bool)
@@ -176,6 +176,10 @@ class Record:
         scores = Scores(len(self.class_names), sync_on_compute=False)
         scores.update(self[f"{prefix}labels"], self["truth"])
         return scores
+
+
+def _columns_of(prediction: Prediction) -> dict[str, Any]:
+    return prediction._asdict() | {"argmax": prediction.argmax}
 
 
 @lru_cache(maxsize=1)
