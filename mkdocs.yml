@@ -13,6 +13,8 @@ nav:
       - concepts.md
       - your-model.md
       - your-data.md
+      - labels.md
+      - lightning.md
       - components.md
       - domains.md
       - dashboards.md

@@ -1,23 +1,26 @@
 """The signals that need no labels, and the alarm on collapse."""
 
+from pathlib import Path
+
 import lightning
 import pandas as pd
 import pytest
 import torch
-from helpers import SOURCE_CLASSES, load_images, predictions, run, weights, write_images
+from helpers import load_images, predictions, run, weights, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import entropy
+from sklearn.metrics import cohen_kappa_score
 from torch.utils.data import DataLoader
 
 from sfda import AdaptationModule
-from sfda.callbacks import Curves
 from sfda.cli.summary import print_summary
-from sfda.losses import CrossEntropyLoss
-from sfda.reporting.health import class_spread, collapse
+from sfda.method import Method
+from sfda.reporting.collapse import compare, neighbour_agreement
+from sfda.reporting.health import class_spread
 
 COUNTS = st.lists(st.integers(0, 300), min_size=5, max_size=5)
-SELF_TRAINING = {"model.loss": {"ce": "CrossEntropyLoss"}, "report": False}
+SELF_TRAINING = {"model.loss": {"ce": "CrossEntropyLoss"}, "model.max_step": None, "report": False}
 
 
 @given(COUNTS.filter(any))
@@ -27,27 +30,34 @@ def test_class_spread_is_the_exponential_of_the_entropy(counts):
     )
 
 
-@given(COUNTS, st.floats(0, 1))
-def test_answers_like_the_source_models_are_never_a_collapse(counts, drift):
-    assert collapse(counts, counts, drift, SOURCE_CLASSES) is None
+@given(st.integers(0, 1000))
+def test_neighbour_agreement_is_cohens_kappa_but_for_its_constant(seed):
+    random = torch.Generator().manual_seed(seed)
+    classes = torch.randint(3, (40,), generator=random)
+    neighbours = torch.randperm(40, generator=random)
+    chance = float((classes.bincount() / 40).square().sum())
+    expected = cohen_kappa_score(classes, classes[neighbours]) * (1 - chance) / (1.05 - chance)
+    assert neighbour_agreement(classes, neighbours[:, None]) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("counts", "source", "drift", "reason"),
+    ("source", "adapted", "collapsed"),
     [
-        ([0, 120, 1, 0, 130], [30, 30, 30, 30, 130], 0.01, "'bee' has taken over"),
-        ([0, 0, 0, 0, 250], [50, 50, 50, 50, 50], 0.01, "rejected"),
-        ([250, 0, 0, 0, 0], [120, 130, 0, 0, 0], 0.3, "'ant' has taken over"),
-        ([250, 0, 0, 0, 0], [60, 20, 20, 20, 130], 0.03, None),  # One class, learnt well.
-        ([0, 0, 0, 0, 250], [90, 10, 0, 0, 150], 0.03, None),  # One new class, rejected well.
-        ([0, 55, 4, 0, 190], [6, 4, 5, 5, 230], 0.0, None),  # A new class, some taken for a bee.
-        ([120, 130, 0, 0, 0], [60, 60, 30, 30, 70], 0.3, None),  # Only two classes occur.
-        ([16, 0, 0, 0, 0], [4, 4, 4, 4, 0], 0.3, None),  # Too few to tell.
+        ("right", "right", False),
+        ("right", "single", True),
+        ("right", "random", True),
+        ("single", "single", False),
+        ("single", "right", False),  # Large gains change most predictions too.
+        ("random", "right", False),
     ],
 )
-def test_worked_cases(counts, source, drift, reason):
-    found = collapse(counts, source, drift, SOURCE_CLASSES)
-    assert reason in found if reason else found is None
+def test_worked_cases(source, adapted, collapsed):
+    random, truth = torch.Generator().manual_seed(0), torch.arange(256) % 4
+    embeddings = torch.eye(4)[truth] + 0.1 * torch.randn(256, 4, generator=random)
+    scattered = torch.arange(256) // 4 % 4
+    classes = {"right": truth, "single": 0 * truth, "random": scattered}
+    confidence = torch.rand(256, generator=random)
+    assert compare(classes[adapted], classes[source], confidence, embeddings).collapsed == collapsed
 
 
 def test_signals_equal_those_found_from_the_runs_files(source_folder, target_images, model):
@@ -72,7 +82,7 @@ def test_signals_equal_those_found_from_the_runs_files(source_folder, target_ima
     }
     assert expected["weight_drift"] > 1e-4
     assert results["health"].pop("alarm") is results["health"].pop("alarm_at") is None
-    assert results["health"] == pytest.approx(expected, rel=1e-3)
+    assert {name: results["health"][name] for name in expected} == pytest.approx(expected, rel=1e-3)
     last = pd.read_csv("fit/metrics.csv").iloc[-1]
     assert {name: last[f"health/{name}"] for name in expected} == pytest.approx(expected, rel=1e-3)
 
@@ -81,7 +91,6 @@ def test_signals_equal_those_found_from_the_runs_files(source_folder, target_ima
     "options",
     [
         {"model.lr": 100},
-        {"model.lr": 100, "model.score_source": False, "model.norm": "batch"},
         {"model.lr": 1e30},
     ],
 )
@@ -99,17 +108,14 @@ def test_huge_rate_raises_the_alarm_everywhere(
     assert caplog.text.count("Collapse alarm") == 1
 
 
-@pytest.mark.parametrize("score_source", [True, False])
-def test_collapse_with_hardly_any_drift_raises_the_alarm(score_source, model, source_images):
+def test_collapse_with_no_drift_at_all_raises_the_alarm(model, source_images):
     class Push(lightning.Callback):
-        def on_train_batch_end(self, *_):
-            model.head.bias.data[2] += 100
+        def on_train_batch_end(self, trainer, module, *_):
+            module.model.head.bias.data[2] += 100
 
     images = load_images(source_images)[0].repeat(3, 1, 1, 1)
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-    module = AdaptationModule.from_preset(
-        "source_only", model, score_source=score_source, norm="batch"
-    )
+    module = AdaptationModule.from_preset("source_only", model, norm="batch")
     trainer = lightning.Trainer(
         max_epochs=1, callbacks=Push(), accelerator="cpu", logger=False, enable_checkpointing=False
     )
@@ -118,29 +124,20 @@ def test_collapse_with_hardly_any_drift_raises_the_alarm(score_source, model, so
     assert trainer.callback_metrics["health/class_spread"] == 1
 
 
-def test_spread_but_scrambled_answers_raise_the_alarm(model, source_images):
-    class Scramble(lightning.Callback):
-        def on_train_batch_start(self, *_):
-            for weight in model.head.parameters():
-                weight.data.copy_(weight.roll(1, dims=0))
-
-    module = AdaptationModule(model, loss=CrossEntropyLoss(), lr=0.0)
-    curves = Curves()
-    trainer = lightning.Trainer(
-        max_epochs=1, callbacks=[Scramble(), curves], accelerator="cpu", barebones=True
-    )
-    trainer.fit(module, DataLoader(load_images(source_images)[0], 128))
-    assert "lost touch" in curves.health.alarm
-    assert curves.health.signals["class_spread"] > 3.9
+def test_a_run_that_the_guard_saves_says_so_and_raises_none(source_folder, target_images, capsys):
+    options = {"model.source": source_folder, "model.lr": 100, "model.max_step": Method().max_step}
+    results = run("fit", target_images, "run", "source_only", **SELF_TRAINING | options)
+    assert results["health"]["alarm"] is None
+    assert results["health"]["step_scale"] < 0.1
+    print_summary(results, Path("run"))
+    assert "The guard shortened the last update" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("preset", ["comet", "auto"])
-@pytest.mark.parametrize(("name", "score_source"), [("bee", True), ("bee", False), ("eel", True)])
-def test_healthy_stream_of_one_class_raises_none(
-    preset, name, score_source, source_folder, tmp_path
-):
+@pytest.mark.parametrize("name", ["bee", "eel"])
+def test_healthy_stream_of_one_class_raises_none(preset, name, source_folder, tmp_path):
     images = write_images(tmp_path / "images", [name], 160, shifted=False)
-    options = {"model.source": source_folder, "model.score_source": score_source, "report": False}
+    options = {"model.source": source_folder, "report": False}
     results = run("fit", images, "run", preset, **options)
     assert results["health"]["alarm"] is None
     if (preset, name) == ("comet", "bee"):

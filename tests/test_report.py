@@ -95,17 +95,17 @@ def test_the_baseline_is_the_argmax_unless_images_are_unknown(own_runs, capsys):
 
 
 def test_every_format_marks_what_a_method_did_or_used():
-    write_run("plain", "pda", 0, 0.4)
+    write_run("plain", "pda", 0, 0.4, health={"step_scale": 0.5})
     write_run("a", "pda", 0, 0.5, guide="vit", share_unknown=0.1)
     write_run("b", "pda", 0, 0.6, guide="=big", n_given=30, uses_source=True)
     marks = [[row[key] for key in MARKS] for row in reported().values()]
     assert marks == [
-        ["False", "False", "False", "", "0"],
-        ["False", "False", "True", "vit", "0"],
-        ["False", "True", "False", "'=big", "30"],
+        ["False", "False", "False", "", "0", "True"],
+        ["False", "False", "True", "vit", "0", "False"],
+        ["False", "True", "False", "'=big", "30", "False"],
     ]
     markdown, latex = (Path(f"runs/report/s.{suffix}").read_text() for suffix in ("md", "tex"))
-    for text in ("| plain |", "| a ° §1 |", "| b ‡ §2 (30 labels) |", "§1 is guided by vit."):
+    for text in ("| plain ¶ |", "| a ° §1 |", "| b ‡ §2 (30 labels) |", "§1 is guided by vit."):
         assert text in markdown
     assert r"b\textsuperscript{\ddag{} \S{}2 (30 labels)} &" in latex
 
@@ -193,6 +193,7 @@ def test_plain_runs_are_named_by_preset_and_by_what_sets_them_apart(source_folde
     counts = {method: row["n"] for (method, column), row in rows.items() if column != "Gain"}
     assert counts == {
         "source_only": "2",
+        "source_only argmax": "2",
         "comet batch_size=16 lr=0.001": "2",
         "comet lr=0.5 batch_size=16": "1",
         "bn batch_size=16": "1",

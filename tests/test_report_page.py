@@ -152,7 +152,14 @@ def test_page_without_labels_and_of_one_image(source_folder, tmp_path):
 
 def test_page_of_a_run_that_diverged_shows_the_alarm(source_folder, target_images):
     options = {"model.source": source_folder, "model.loss": {"ce": "CrossEntropyLoss"}}
-    results = run("fit", target_images, "run", "source_only", **options, **{"model.lr": 1e30})
+    results = run(
+        "fit",
+        target_images,
+        "run",
+        "source_only",
+        **options,
+        **{"model.lr": 1e30, "model.max_step": None},
+    )
     page = Page("run")
     assert any(results["health"]["alarm"] in text for text in page.texts)
     assert "3 batches gave numbers that were not finite, and made no update." in page.texts

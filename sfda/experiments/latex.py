@@ -11,7 +11,7 @@ from sfda.experiments.tables import Entry, lay_out
 SYMBOLS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
            "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "±": r"$\pm$",
            "†": r"\dag{}", "‡": r"\ddag{}", "§": r"\S{}", "°": r"$\circ$",
-           "→": r"$\rightarrow$"}  # fmt: skip
+           "¶": r"\P{}", "→": r"$\rightarrow$"}  # fmt: skip
 SHIFTS = {"pda": "PDA", "oda": "ODA", "opda": "OPDA", "closed": "Closed"}
 
 Headers = Mapping[str, tuple[str, str]]

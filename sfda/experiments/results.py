@@ -22,7 +22,14 @@ ARGMAX_SCORES = {
     "known_accuracy": "argmax_known_accuracy",
 }
 # What a method did or used that its rivals in a table may not have, and the value for "nothing".
-MARKS = {"oracle": False, "uses_source": False, "rejects": False, "guide": "", "labels_used": 0}
+MARKS = {
+    "oracle": False,
+    "uses_source": False,
+    "rejects": False,
+    "guide": "",
+    "labels_used": 0,
+    "guarded": False,
+}
 
 
 def read_runs(*folders: str | Path, metric: str = "metrics") -> pd.DataFrame:
@@ -31,8 +38,8 @@ def read_runs(*folders: str | Path, metric: str = "metrics") -> pd.DataFrame:
     The columns are ``sweep``, ``variant``, ``grid`` (a dict), ``method`` (those two as one name),
     ``pair``, ``shift``, ``task``, ``seed``, ``score``, ``source_score``, ``argmax_score``,
     ``source_argmax_score``, ``closed`` (no image is unknown), ``oracle``, ``uses_source``,
-    ``rejects``, ``guide``, ``labels_used``, ``settings`` and ``code`` (both equal for runs that
-    differ in the seed alone), and ``folder``.
+    ``rejects``, ``guide``, ``labels_used``, ``guarded``, ``settings`` and ``code`` (both equal for
+    runs that differ in the seed alone), and ``folder``.
 
     Runs of one name but of other code or settings get a ``code`` or ``settings`` entry in their
     grid, so that they are never averaged.
@@ -49,7 +56,8 @@ def read_runs(*folders: str | Path, metric: str = "metrics") -> pd.DataFrame:
             continue
         run = {key: results.get(key) or nothing for key, nothing in MARKS.items()}
         run |= scores | {"rejects": results["share_unknown"] > 0, "choose_on": ""}
-        run |= {"labels_used": results.get("n_given", 0)}
+        run["labels_used"] = results.get("n_given", 0)
+        run["guarded"] = "step_scale" in results.get("health", {})
         run |= {"code": _own_code(folder), "folder": str(folder.path)}
         if "cell" in results:
             swept.append(run | results["cell"])

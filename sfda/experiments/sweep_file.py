@@ -120,9 +120,6 @@ def read_sweep(path: Path, data_root: Path) -> list[SweepRun]:
     return sorted(runs, key=lambda run: tasks.index(run.task))
 
 
-read_cells = read_sweep
-
-
 def found_in(name: str, patterns: Sequence[str]) -> bool:
     """Whether the name contains every one of these regular expressions."""
     try:

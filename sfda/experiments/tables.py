@@ -14,6 +14,7 @@ SIGNS = {
     "oracle": ("†", "reads true target labels"),
     "uses_source": ("‡", "reads source prototypes"),
     "rejects": ("°", "rejects some images as unknown, which is an error on a known class"),
+    "guarded": ("¶", "had its updates shortened by the guard on the step's size"),
 }
 GUIDE_SIGN = "§"
 

@@ -112,20 +112,21 @@ class Breakdown:
         """The rejected images in k-means clusters of their embeddings, the largest first."""
         if "embeddings" not in self.record.columns:
             return []
-        embeddings = self.record["embeddings"]
-        rows = ((self.predicted == self.unknown) & embeddings.any(dim=1)).nonzero()[:, 0]
+        rows = (self.predicted == self.unknown).nonzero()[:, 0]
         if len(rows) <= GALLERY_ROW:
             return []  # The gallery shows them all.
-        centres, assignment = kmeans(
-            embeddings[rows], min(MOST_CLUSTERS, math.isqrt(len(rows) // 3))
-        )
+        points = self.record.columns["embeddings"][torch.tensor(self.ids)[rows]].cpu()
+        centres, assignment = kmeans(points, min(MOST_CLUSTERS, math.isqrt(len(rows) // 3)))
+        # In blocks, since a long stream's points would be large in float32.
+        blocks = zip(points.split(4096), assignment.split(4096), strict=True)
+        distances = torch.cat([(block - centres[own]).norm(dim=1) for block, own in blocks])
+        order = distances.argsort(stable=True)
         clusters = []
         for index, size in Counter(assignment.tolist()).most_common():
-            members = rows[assignment == index]
-            distances = (embeddings[members].float() - centres[index]).norm(dim=1)
+            members = rows[order[assignment[order] == index]]
             names = (self.images.classes[self.ids[row]] for row in members.tolist())
             commonest = Counter(filter(None, names)).most_common(1)
-            examples = self._examples(members[distances.argsort(stable=True)])
+            examples = self._examples(members)
             clusters.append(Cluster(size, examples, commonest[0] if commonest else None))
         return clusters
 

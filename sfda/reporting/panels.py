@@ -55,10 +55,12 @@ def baseline_notes(results: dict[str, Any]) -> list[str]:
 def caveats(results: dict[str, Any]) -> list[str]:
     """What must stand beside a run's scores."""
     skipped = results.get("updates", {}).get("non-finite")
+    scale = results["health"].get("step_scale")
     notes = {
         "The method read true labels.": results["oracle"],
         "The method read source prototypes.": results["uses_source"],
         f"The method was guided by {results.get('guide')}.": results.get("guide"),
+        f"The guard shortened the last update to {100 * (scale or 1):.3g}% of its size.": scale,
         f"{skipped} batches gave numbers that were not finite, and made no update.": skipped,
     }
     return [note for note, holds in notes.items() if holds]
@@ -111,6 +113,12 @@ SECTIONS = {
             "Predictions",
             {"share_unknown": "unknown", "health/source_agreement": "same as the source model"},
             "Shares of the latest images.",
+        ),
+        Panel(
+            "Neighbour agreement",
+            {"health/neighbour_agreement": "model", "health/source_neighbour_agreement": SOURCE},
+            "How far similar images get the same class; 0 is chance.",
+            shares=False,
         ),
         Panel(
             "Weight drift",
