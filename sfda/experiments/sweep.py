@@ -117,7 +117,8 @@ def _describe(outcome: dict[str, Any] | Exception) -> str:
         kind = "" if isinstance(outcome, InputError) else f"{type(outcome).__name__}:"
         return " ".join(["FAILED.", *f"{kind} {outcome}".split()])
     name = headline(scores := outcome["metrics"])
-    return f"{name} {100 * scores[name]:.1f}" if scores else "no labels to score"
+    shown = [key for key in (name, "argmax_accuracy") if key in scores]
+    return ", ".join(f"{key} {100 * scores[key]:.1f}" for key in shown) or "no labels to score"
 
 
 def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
