@@ -64,7 +64,8 @@ def _run(
     source_flags = [*filter(_changes_no_result, flags), *(f"--{s}" for s in options.source)]
     runner = Runner(name, options.out.resolve(), flags, source_flags, options.cache_mb)
     places = {run.name: place for place, run in enumerate(everything)}
-    failed, finished = [], []
+    failed: list[str] = []
+    finished: list[str] = []
 
     def execute(runs: list[SweepRun]) -> None:
         todo = [run for run in runs if "--overwrite" in flags or not runner.is_finished(run)]

@@ -95,9 +95,10 @@ def _chart(height: float, unit: str = "") -> Iterator[Axes]:
     with _our_style():
         margin = 0.22 / height
         axes = Figure((3.2, height)).add_axes((0.14, margin, 0.82, 0.96 - margin))
-        for axis, suffix in [(axes.xaxis, ""), (axes.yaxis, unit)]:
+        for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-            axis.set_major_formatter(lambda value, _, suffix=suffix: short(value) + suffix)
+        axes.xaxis.set_major_formatter(lambda value, _: short(value))
+        axes.yaxis.set_major_formatter(lambda value, _: short(value) + unit)
         yield axes
 
 

@@ -17,7 +17,7 @@ class FeatureSample:
     Args:
         module: The run's module.
         loader: Its images.
-        online: Whether the run adapts as it answers. The sample then favours its later half.
+        online: Whether the run adapts as it predicts. The sample then favours its later half.
     """
 
     def __init__(self, module: WatchedModule, loader: ImageLoader, online: bool) -> None:
@@ -46,12 +46,12 @@ class FeatureSample:
         for step in module.frozen_pass(sample):
             self._put("before", step.outputs.ids, step.outputs.features)
 
-    def maps(self, answered: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The ids in the mask ``answered`` with finite features, and their places in each map."""
+    def maps(self, predicted: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The ids in the mask ``predicted`` with finite features, and their places in each map."""
         tables = {name: self.tables[name][:-1].cpu() for name in sorted(self.tables, reverse=True)}
         finite = {name: table.isfinite().all(dim=1) for name, table in tables.items()}
         usable = [name for name in tables if finite[name].any()]
-        rows = torch.stack([answered[self.ids], *(finite[name] for name in usable)]).all(dim=0)
+        rows = torch.stack([predicted[self.ids], *(finite[name] for name in usable)]).all(dim=0)
         if rows.sum() < 3:
             return self.ids[:0], {}
         maps = {name: principal_plane(tables[name][rows]) for name in usable}
