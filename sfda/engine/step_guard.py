@@ -19,9 +19,10 @@ class StepGuard:
     """Shortens the updates of a network that the first ones throw far.
 
     An update's size is ‖f′ − f‖ / ‖f‖, over the features of a few of the batch's images before and
-    after it. If none of the first ten is larger than ``max_step``, the guard measures no more.
-    Otherwise it scales that update and all later ones by a factor, which it lowers whenever one is
-    larger than a twentieth of ``max_step``.
+    after it. The first ten may each reach ``max_step``, except that the very first, which has no
+    momentum yet, may reach half of it. If they keep to that, the guard measures no more. Otherwise
+    it scales the update that did not, and all later ones, by a factor that it lowers whenever one
+    is larger than a twentieth of ``max_step``.
 
     Its state lives in the optimiser's first parameter group, and is saved with that.
     """
@@ -55,7 +56,7 @@ class StepGuard:
         state["trials"], scale = state.get("trials", 0) + 1, self.scale
         size, held = shorten(scale), HELD_SHARE * self.max_step
         if scale == 1:
-            if size <= self.max_step:
+            if size <= self.max_step * (0.5 if state["trials"] == 1 else 1):
                 return
             log.warning(
                 "An update changed the network's features by %.0f%%, so the learning rate is too "

@@ -171,7 +171,7 @@ def batch_norms(network: nn.Module) -> list[BatchNorm]:
 
 def batch_moments(x: Tensor, share: float, ranks: Ranks) -> Moments:
     """Each channel's mean and variance over all ranks. A rank's padding has a share of 0."""
-    if x.requires_grad:
+    if x.requires_grad or x.is_mps:  # MPS lacks the other kernel.
         var, mean = torch.var_mean(x.float(), dim=[0, *range(2, x.ndim)], correction=0)
     else:  # On a CPU, this kernel is over ten times as fast.
         mean, var = torch.batch_norm_update_stats(x.float(), None, None, 0.0)
