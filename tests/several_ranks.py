@@ -11,7 +11,6 @@ from timm.layers import BatchNormAct2d
 from sfda import Adapter, SourceModel, presets
 from sfda._utils.ranks import Ranks
 from sfda.cli.launchers import launcher_flags
-from sfda.engine import passes
 from sfda.models.norm import replace_batch_norms
 from sfda.pseudo_labelers import MeanTeacherLabeler
 from sfda.types import Batch
@@ -50,7 +49,6 @@ if __name__ == "__main__":
     accelerator, source, images, out = sys.argv[1:]
     ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     placement = dict(flag.removeprefix("--").split("=") for flag in launcher_flags())
-    passes.PART_PIXELS = 4 * 16 * 16  # The one process that these are compared with makes no parts.
     for preset in presets.method_names():
         run_preset(preset, source, images, out, **placement, **{"trainer.accelerator": accelerator})
     for norm in ("frozen", "batch", "running") if accelerator == "cpu" else ():

@@ -121,7 +121,7 @@ def test_prior_tips_a_close_call_in_its_own_batch_only():
 
 
 def test_source_pull_acts_unasked_on_the_trained_weights(model, target_images):
-    adapter = Adapter(model, trainable="head", memories={"any": SourcePull(0.25)})
+    adapter = Adapter(model, in_place=True, trainable="head", memories={"any": SourcePull(0.25)})
     before = model.head.bias.clone(), model.bottleneck[0].bias.clone()
     model.head.bias.data += 1
     model.bottleneck[0].bias.data += 1
@@ -181,7 +181,7 @@ def test_bn_answers_as_torch_does_in_train_mode_and_trains_nothing():
             is_norm = hasattr(layer, "running_mean")
             x = F.batch_norm(x, None, None, layer.weight, layer.bias, True) if is_norm else layer(x)
         torch.testing.assert_close(adapter.step(images).confidence, x.softmax(1).amax(1))
-    assert all(map(torch.equal, before, model.parameters()))
+    assert all(map(torch.equal, before, adapter.model.parameters()))
 
 
 @given(seeds, st.integers(1, 30), st.integers(1, 8), st.integers(1, 100))

@@ -239,9 +239,11 @@ def test_diversity_is_the_divergence_of_the_mean_from_uniform(seed, scale):
 def test_the_weak_view_has_a_gradient_only_without_a_strong_one(
     model, target_images, strong, gradients
 ):
-    adapter = Adapter.from_preset("consistency", model, loss=ConsistencyLoss(strong=strong))
+    adapter = Adapter.from_preset(
+        "consistency", model, loss=ConsistencyLoss(strong=strong), max_step=None
+    )
     seen = []
-    model.backbone.register_forward_hook(lambda _, __, out: seen.append(out.requires_grad))
+    adapter.model.backbone.register_forward_hook(lambda _, __, out: seen.append(out.requires_grad))
     adapter.step(load_images(target_images)[0])
     assert seen == gradients
 

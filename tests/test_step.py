@@ -40,7 +40,9 @@ def half_selecting(model, images):
     low, high = (
         Outputs.of(model(images).logits).entropy.quantile(torch.tensor([0.35, 0.85])).tolist()
     )
-    return Adapter.from_preset("comet", model, pseudo_labeler=MeanTeacherLabeler(low, high), max_step=None)
+    return Adapter.from_preset(
+        "comet", model, pseudo_labeler=MeanTeacherLabeler(low, high), max_step=None
+    )
 
 
 def test_comet_step_equals_the_plain_computation(model, images, monkeypatch):
@@ -185,7 +187,9 @@ def test_abstained_rows_get_neither_a_view_nor_a_gradient(model, images):
 
 
 def test_prediction_comes_before_the_update(model, images):
-    adapter = Adapter(model, loss=CrossEntropyLoss(), pseudo_labeler=Scripted(), lr=0.1, max_step=None)
+    adapter = Adapter(
+        model, loss=CrossEntropyLoss(), pseudo_labeler=Scripted(), lr=0.1, max_step=None
+    )
     before = adapter.predict(images)
     torch.testing.assert_close(adapter.step(images), before)
     assert not torch.equal(adapter.predict(images).labels, before.labels)
@@ -286,7 +290,9 @@ def test_mixed_precision_stays_in_the_backbone(model, images):
     before = model.backbone[0].weight.detach().clone()
     with torch.autocast("cpu", torch.bfloat16):
         labeler = MeanTeacherLabeler(0.6)
-        Adapter(model, in_place=True, loss=Probe(), pseudo_labeler=labeler, max_step=None).step(images)
+        Adapter(model, in_place=True, loss=Probe(), pseudo_labeler=labeler, max_step=None).step(
+            images
+        )
     assert seen == {"backbone": torch.bfloat16, "loss": torch.float32}
     assert not torch.equal(model.backbone[0].weight, before)
 
