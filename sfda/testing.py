@@ -95,6 +95,7 @@ def prepared(component: C, num_classes: int = 2, feature_dim: int = 2, **memorie
     with seeded(0):
         model = SourceModel.create(Architecture("small_cnn", feature_dim, False), names, 8)
         model.prototypes = torch.nn.init.eye_(model.head.weight).detach()
+        model.feature_mean, model.feature_covariance = _unit_gaussian(feature_dim)
         set_up(component, model, **memories)
     return component
 
@@ -125,7 +126,12 @@ def _model(logit_scale: float) -> SourceModel:
         model.get_parameter("bottleneck.0.weight").mul_(30)  # Features of about unit size.
         model.head.weight.mul_(logit_scale)
         model.prototypes = torch.randn(CLASSES, model.feature_dim)
+        model.feature_mean, model.feature_covariance = _unit_gaussian(model.feature_dim)
     return model
+
+
+def _unit_gaussian(width: int) -> tuple[Tensor, Tensor]:
+    return torch.zeros(width), torch.eye(width)
 
 
 def _adapter(make: Make, logit_scale: float = 5.0, selects: bool = True, **options: Any) -> Adapter:

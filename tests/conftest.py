@@ -36,7 +36,7 @@ def target_images(tmp_path_factory):
 def source_folder(tmp_path_factory, source_images):
     """The folder of a small trained model."""
     run_dir = tmp_path_factory.mktemp("source_run")
-    recipe = {"model.backbone": "small_cnn", "model.image_size": 16, "model.save_prototypes": True}
+    recipe = {"model.backbone": "small_cnn", "model.image_size": 16, "model.save_covariance": True}
     run("fit", source_images, run_dir, "source", **recipe, **{"trainer.max_epochs": 4})
     return run_dir / "model"
 

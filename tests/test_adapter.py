@@ -129,6 +129,8 @@ def test_model_folder_holds_nothing_per_image(preset, tmp_path):
     many = torch.cat([(LABELS < 2).nonzero()[:24, 0], (LABELS == 3).nonzero()[0]])
     for rows in (torch.arange(3), many, torch.zeros(12, dtype=torch.long)):
         model, folder = recording.source_model(), tmp_path / str(len(rows))
+        model.prototypes, model.feature_covariance = torch.eye(4, 12), torch.eye(12)
+        model.feature_mean = torch.zeros(12)
         adapter = Adapter.from_preset(preset, model, num_samples=len(rows))
         batch = Batch(adapter.as_batch(IMAGES[rows]).images, torch.arange(len(rows)), LABELS[rows])
         adapter.survey(adapter.look_over([batch]), 0, 0.0)

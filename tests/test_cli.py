@@ -28,7 +28,10 @@ def test_source_training_learns_and_stores_its_classes_means(source_folder, sour
     images, labels = load_images(source_images)
     features = model(images).features
     means = torch.stack([features[labels == label].mean(dim=0) for label in range(4)])
-    torch.testing.assert_close(model.prototypes, means, atol=1e-4, rtol=1e-4)
+    offsets = features - features.mean(dim=0)
+    expected = means, features.mean(dim=0), offsets.T @ offsets / len(offsets)
+    stored = model.prototypes, model.feature_mean, model.feature_covariance
+    torch.testing.assert_close(stored, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_class_names_stay_text_on_the_command_line_and_in_a_config(tmp_path):

@@ -70,8 +70,7 @@ class JitterAndWarp(Augmentation):
         spread = 2 * rng.uniform("jitter", len(_JITTER)) - 1
         amounts = torch.tensor(middles) + spread * torch.tensor(spans)
         images = images.clone(memory_format=torch.contiguous_format)
-        for choices in rng.uniform("jitter order", len(_JITTER)).argsort(dim=1).T:
-            apply_chosen(images, operations, choices, amounts.gather(1, choices[:, None])[:, 0])
+        apply_in_random_order(images, operations, amounts, rng)
         return images
 
     def _warp(self, images: Tensor, rng: SampleRng, flips: bool) -> Tensor:
@@ -92,6 +91,14 @@ _JITTER: list[tuple[Operation, float, float]] = [
     (image_ops.hue, 0, 0.06),
     (image_ops.gamma, 1, 0.3),
 ]
+
+
+def apply_in_random_order(
+    images: Tensor, operations: Sequence[Operation], amounts: Tensor, rng: SampleRng
+) -> None:
+    """Give each image every operation, in place. ``amounts`` (batch, operations) is on the host."""
+    for choices in rng.uniform("jitter order", len(operations)).argsort(dim=1).T:
+        apply_chosen(images, operations, choices, amounts.gather(1, choices[:, None])[:, 0])
 
 
 def apply_chosen(

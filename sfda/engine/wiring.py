@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 # Presets configure these, and they stay behind when a user swaps out the component that read them.
 BUILT_IN_NAMES = {"teacher", "source", "guide", "prototypes", "mixture", "bank", "class_bank"}
 BUILT_IN_NAMES |= {"class_count", "subspaces", "reservoir", "evidence"}
+BUILT_IN_NAMES |= {"images", "key_queue", "teacher_bank", "prototype_split", "unknown_prototypes"}
 
 
 class Wiring:

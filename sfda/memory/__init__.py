@@ -5,8 +5,12 @@ from sfda.memory.bank import FeatureBank
 from sfda.memory.class_bank import ClassBank
 from sfda.memory.class_count import ClassCount
 from sfda.memory.evidence import PooledEvidence
+from sfda.memory.image_bank import ImageBank
+from sfda.memory.key_queue import KeyQueue
 from sfda.memory.mixture import GaussianMixture
 from sfda.memory.networks import FrozenSource, MeanTeacher, NetworkCopy
+from sfda.memory.periodic_teacher import PeriodicTeacher
+from sfda.memory.prototype_split import PrototypeSplit, UnknownPrototypes
 from sfda.memory.prototypes import (
     MovingAveragePrototypes,
     Prototypes,
@@ -16,6 +20,7 @@ from sfda.memory.prototypes import (
 from sfda.memory.reservoir import Reservoir
 from sfda.memory.source_pull import SourcePull
 from sfda.memory.subspaces import Subspaces
+from sfda.memory.teacher_bank import TeacherBank
 
 __all__ = [
     "ClassBank",
@@ -23,15 +28,21 @@ __all__ = [
     "FeatureBank",
     "FrozenSource",
     "GaussianMixture",
+    "ImageBank",
+    "KeyQueue",
     "MeanTeacher",
     "Memory",
     "MovingAveragePrototypes",
     "NetworkCopy",
+    "PeriodicTeacher",
     "PooledEvidence",
+    "PrototypeSplit",
     "Prototypes",
     "Reservoir",
     "RunningMeanPrototypes",
     "SourcePrototypes",
     "SourcePull",
     "Subspaces",
+    "TeacherBank",
+    "UnknownPrototypes",
 ]

@@ -13,7 +13,7 @@ from sfda.models.auxiliary import fit_auxiliary_heads
 from sfda.models.folder import load_strictly
 from sfda.models.heads import unwrapped
 from sfda.models.probing import agree, random_images
-from sfda.models.source_model import SourceModel
+from sfda.models.source_model import SOURCE_STATISTICS, SourceModel
 
 OWN_SHARE = "own_share"  # Only sfda's batch-norm layers have this buffer.
 
@@ -47,7 +47,8 @@ def network_state(model: SourceModel) -> NetworkState:
         head: Any = model.head
         weights = architecture.split.network_state(model.backbone, head)
     elif architecture.backbone == SMALL_CNN or (weights := _as_library_network(model)) == {}:
-        model.prototypes = None
+        for statistic in SOURCE_STATISTICS:
+            setattr(model, statistic, None)
         weights, name = model.state_dict(), f"a SourceModel of {architecture.backbone}"
     for key, tensor in weights.items():  # In place: the dict also carries the layers' versions.
         weights[key] = tensor.clone(memory_format=torch.contiguous_format)

@@ -39,8 +39,12 @@ from sfda.types import Activations
 
 log = logging.getLogger(__name__)
 
-Part = Literal["all", "features", "norm", "head"]
-"""Everything, all but the classifier, the norm layers' scale and shift, or the classifier."""
+Part = Literal["all", "features", "backbone", "norm", "early_norm", "head"]
+"""Everything; all but the classifier; that without the bottleneck; the norm layers' scale and
+shift; those of the first three quarters of the backbone's norm layers; or the classifier."""
+
+SOURCE_STATISTICS = "prototypes", "feature_mean", "feature_covariance"
+"""The buffers that tell of the source images. A model has them only on request."""
 
 
 class SourceModel(nn.Module):
@@ -59,6 +63,9 @@ class SourceModel(nn.Module):
     std: Tensor
     prototypes: Tensor | None
     """The mean source feature of each class, if the model was trained with ``save_prototypes``."""
+    feature_mean: Tensor | None
+    feature_covariance: Tensor | None
+    """The moments of all source features, if the model was trained with ``save_covariance``."""
     full_head: nn.Linear | None
     """After ``with_classes``, the head for all classes. Only an export reads it."""
     origin: Path | None = None
@@ -89,7 +96,8 @@ class SourceModel(nn.Module):
             # Over channels-last pixels, one number is applied several times as fast as three.
             values = values[:1] if len(set(values)) == 1 else values
             self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1), persistent=False)
-        self.register_buffer("prototypes", None)
+        for name in SOURCE_STATISTICS:
+            self.register_buffer(name, None)
         replace_batch_norms(self)
         self.eval()
         self.layout = architecture.memory_layout(backbone)
@@ -192,7 +200,8 @@ class SourceModel(nn.Module):
                 own = replace(stored, **given)
             layers = architecture.untrained(own, len(names), module, origin)
             model = cls(*layers, own, names, architecture)
-            model.prototypes = weights.get("prototypes")
+            for name in SOURCE_STATISTICS:
+                setattr(model, name, weights.get(name))
             restore_own_shares(model, weights)
             load_strictly(model, fit_auxiliary_heads(model, weights), origin)
         return model
@@ -283,15 +292,20 @@ class SourceModel(nn.Module):
 
     def part(self, part: Part) -> list[nn.Parameter]:
         """The parameters of one part."""
-        if part == "norm":
-            layers = filter(is_norm_layer, self.modules())
-            return [weight for layer in layers for weight in layer.parameters(recurse=False)]
+        if part in ("norm", "early_norm"):
+            network = self if part == "norm" else self.backbone
+            layers = [[*m.parameters(recurse=False)] for m in network.modules() if is_norm_layer(m)]
+            layers = [weights for weights in layers if weights]
+            count = len(layers) if part == "norm" else max(1, 3 * len(layers) // 4)
+            return [weight for weights in layers[:count] for weight in weights]
         head = list(self.head.parameters())
         if isinstance(self.head, NonlinearHead):
             head = self.head.weights()
-        body, in_head = [*self.backbone.parameters(), *self.bottleneck.parameters()], set(head)
-        features = [weight for weight in body if weight not in in_head]
-        return {"all": features + head, "features": features, "head": head}[part]
+        in_head = set(head)
+        backbone = [weight for weight in self.backbone.parameters() if weight not in in_head]
+        features = [*backbone, *self.bottleneck.parameters()]
+        parts = {"all": features + head, "features": features, "backbone": backbone, "head": head}
+        return parts[part]
 
     @property
     def num_classes(self) -> int:

@@ -34,6 +34,8 @@ class SourceTrainingModule(StepModule):
         clip_norm: The largest gradient norm.
         save_prototypes: Store each class's mean feature with the model, for COMET-P. The folder
             then carries this much information about the source images.
+        save_covariance: Store the prototypes, and the mean and covariance of all features, for
+            OWTTT.
     """
 
     trains_source = True
@@ -49,11 +51,13 @@ class SourceTrainingModule(StepModule):
         label_smoothing: float = 0.1,
         clip_norm: float | None = None,
         save_prototypes: bool = False,
+        save_covariance: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.architecture = Architecture(backbone, bottleneck)
-        self.image_size, self.save_prototypes = image_size, save_prototypes
+        self.image_size, self.save_covariance = image_size, save_covariance
+        self.save_prototypes = save_prototypes or save_covariance
         self.pretrained = pretrained and backbone != SMALL_CNN
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True, weight_decay=weight_decay)
         self.options: dict[str, Any] = {
@@ -94,10 +98,15 @@ class SourceTrainingModule(StepModule):
             means, labeler = RunningMeanPrototypes(), TrueLabeler()
             Wiring(self.model, {}, None, False).set_up(means)
             means.to(self.device)
+            features = []
             for step in self.frozen_pass(self.trainer.train_dataloader):  # type: ignore[arg-type]
                 labeler.reveal(step.labels)  # type: ignore[arg-type]
                 means.observe_labels(step.outputs, labeler(step.outputs))
+                features += [step.outputs.features] if self.save_covariance else []
             self.model.prototypes = means.means
+            if features:
+                self.model.feature_mean = torch.cat(features).mean(dim=0)
+                self.model.feature_covariance = torch.cat(features).T.cov(correction=0)
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write the model folder without a predictor: only here does the model never reject."""

@@ -5,13 +5,19 @@ from sfda.predictors.entropy import EntropyPredictor
 from sfda.predictors.entropy_split import EntropySplitPredictor
 from sfda.predictors.evidence import EvidencePredictor
 from sfda.predictors.gmm import GMMPredictor
+from sfda.predictors.laplacian import LaplacianPredictor
 from sfda.predictors.prior_correction import PriorCorrectedPredictor
+from sfda.predictors.prototype_split import PrototypeSplitPredictor
+from sfda.predictors.teacher import TeacherPredictor
 
 __all__ = [
     "EntropyPredictor",
     "EntropySplitPredictor",
     "EvidencePredictor",
     "GMMPredictor",
+    "LaplacianPredictor",
     "Predictor",
     "PriorCorrectedPredictor",
+    "PrototypeSplitPredictor",
+    "TeacherPredictor",
 ]

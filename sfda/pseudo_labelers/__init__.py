@@ -5,7 +5,9 @@ from sfda.pseudo_labelers.centroid import CentroidLabeler
 from sfda.pseudo_labelers.decomposition import DecompositionLabeler
 from sfda.pseudo_labelers.gmm import GMMLabeler
 from sfda.pseudo_labelers.mean_teacher import MeanTeacherLabeler
+from sfda.pseudo_labelers.neighbours import NeighbourLabeler
 from sfda.pseudo_labelers.one_vs_all import OneVsAllLabeler
+from sfda.pseudo_labelers.prototype_split import PrototypeSplitLabeler
 from sfda.pseudo_labelers.sampling import SamplingLabeler
 from sfda.pseudo_labelers.simulated import SimulatedLabeler
 from sfda.pseudo_labelers.threshold import ThresholdLabeler
@@ -17,7 +19,9 @@ __all__ = [
     "DecompositionLabeler",
     "GMMLabeler",
     "MeanTeacherLabeler",
+    "NeighbourLabeler",
     "OneVsAllLabeler",
+    "PrototypeSplitLabeler",
     "PseudoLabeler",
     "SamplingLabeler",
     "SimulatedLabeler",

@@ -1,0 +1,11 @@
+# LAME (Boudiaf et al., CVPR 2022), with test-time-adaptation's settings. It trains nothing.
+model:
+  loss: {}
+  predictor:
+    class_path: sfda.predictors.LaplacianPredictor
+    init_args:
+      threshold: 1.0  # It knows no unknown class. Under category shift, try --model.threshold 0.5.
+      neighbours: 5
+  norm: frozen
+data:
+  batch_size: 64
