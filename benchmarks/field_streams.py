@@ -29,8 +29,8 @@ class Stream(NamedTuple):
         return Stream(*(torch.cat(both) for both in zip(self[:2], other[:2], strict=True)))
 
     def unknown_share(self, num_classes: int) -> float:
-        """What a user would state. A blank frame shows no known class."""
-        return ((self.labels == num_classes) | (self.labels == NO_LABEL)).float().mean().item()
+        """Among the frames that are not blank."""
+        return (self.labels[self.labels != NO_LABEL] == num_classes).float().mean().item()
 
 
 class Domain:

@@ -1,7 +1,7 @@
 """The adaptation step, and the ``Adapter`` that runs it with or without a Trainer."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -21,10 +21,10 @@ from sfda._utils.pickling import allow_pickling
 from sfda._utils.randomness import SampleRng, seeded
 from sfda._utils.ranks import Ranks
 from sfda.component import Component, Memory, components_in
-from sfda.engine import storage
+from sfda.engine import migration, storage
 from sfda.engine.baseline import baseline_for
 from sfda.engine.guards import finite_rows, tidy_labels, tidy_prediction
-from sfda.engine.inputs import Images, resized_batch
+from sfda.engine.inputs import Images, label_indices, resized_batch
 from sfda.engine.objective import Objective
 from sfda.engine.optimization import Optimization
 from sfda.engine.plan import Plan
@@ -32,7 +32,7 @@ from sfda.engine.runner import Runner, running
 from sfda.engine.wiring import Wiring
 from sfda.method import Method
 from sfda.models import SourceModel
-from sfda.models.folder import load_strictly
+from sfda.models.folder import load_strictly, read_config
 from sfda.models.tapered import normalization_for
 from sfda.models.weights import read_checkpoint
 from sfda.predictors import EntropyPredictor, Predictor
@@ -42,7 +42,7 @@ from sfda.types import Batch, Outputs, Prediction, PseudoLabels, Step, Update
 Optimize = Callable[[Tensor], bool]
 """Makes an update from a loss, and tells whether it was finite and therefore made."""
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2  # Format 1 differs in the state of auto.
 
 log = logging.getLogger(__name__)
 
@@ -154,6 +154,27 @@ class Adapter(Counting):
         runner.store_statistics()
         return {name: term.detach() for name, term in terms.items()}, "made"
 
+    def teach(self, images: Images, names: Sequence[str]) -> None:
+        """Hand the method labelled images, at any time. A name is a class, or "unknown".
+
+        For a class that the model lacks, build the Adapter on ``model.with_new_classes(names)``.
+        """
+        learners = [component for component in self.components if component.learns_from_labels]
+        if not learners:
+            raise InputError("This method does not learn from labels. auto and distil do.")
+        with self._lock, torch.inference_mode(False):
+            batch = self.as_batch(images)
+            labels = label_indices(names, len(batch.ids), self.model.class_names)
+            self.mark_start()
+            share = replace(batch, images=batch.images[self.ranks.share(len(labels))])
+            with self._running(share) as runner:
+                outputs = runner.forward().detach()
+                if not finite_rows(outputs).all():
+                    raise InputError("The model's outputs for a labelled image are not finite.")
+                runner.store_statistics()
+                for component in learners:
+                    component.learn(outputs, labels.to(self.model.device))
+
     def predict(self, images: Images) -> Prediction:
         """Predict without adapting. An image gets the same answer alone as in any batch."""
         return self.infer(self.as_batch(images)).prediction
@@ -225,6 +246,15 @@ class Adapter(Counting):
             model, options = SourceModel.load(folder, network), options | {"in_place": True}
         folder = Path(folder)
         stored = storage.stored_options(folder, predictor)
+        if (
+            stored
+            and stored["memories"]
+            and model.class_names != read_config(folder)["class_names"]
+        ):
+            raise InputError(
+                "This folder's predictor was fitted to all its classes. With --model.classes, add "
+                "--model.predictor EntropyPredictor."
+            )
         adapter = cls(model, **options | (stored or {"predictor": predictor}))
         if stored:
             storage.load_state(folder, adapter.predictor, adapter.named_memories)
@@ -278,6 +308,11 @@ class Adapter(Counting):
     def named_memories(self) -> dict[str, Memory]:
         return cast(dict[str, Memory], dict(self.memories.items()))
 
+    @property
+    def guide(self) -> str | None:
+        """The name of the guide that the method reads, if any."""
+        return getattr(self.named_memories.get("guide"), "name", None)
+
     def __getstate__(self) -> dict[str, Any]:
         allow_pickling(self)
         return super().__getstate__()
@@ -293,8 +328,15 @@ class Adapter(Counting):
         self.predictor = method.predictor or EntropyPredictor()
         if method.threshold is not None:
             self.predictor.threshold = method.threshold
+        if method.unknown_share is not None:
+            # The share is for the component that rejects first: a labeler's own predictor, if any.
+            deciders = (part for part in self.modules() if isinstance(part, Predictor))
+            next(deciders).expect_unknown(method.unknown_share)
+            if method.unknown_share == 0:
+                self.predictor.threshold = 1.0
 
-        wiring = Wiring(model, method.memories, num_samples, method.offline and bool(num_samples))
+        offline = method.offline and bool(num_samples)
+        wiring = Wiring(model, method.memories, num_samples, offline, method.guide)
         wiring.set_up(self)
         wiring.add_unasked()
         self.memories.update(wiring.memories)
@@ -352,5 +394,5 @@ class Adapter(Counting):
     def _load(self, state: dict[str, Any], origin: object) -> None:
         with self._lock, torch.inference_mode(False):
             state = deepcopy(state)  # An optimiser keeps the tensors that it is given.
-            load_strictly(self, state["state"], origin)
+            load_strictly(self, migration.adapter_state(self, state["state"]), origin)
             self.optimization.load_state_dict(state)

@@ -15,6 +15,8 @@ from sfda.types import Batch, Outputs, PseudoLabels
 
 M = TypeVar("M", bound="Memory")
 
+DEFAULT_GUIDE = "vit_small_patch14_dinov2.lvd142m"
+
 FEWEST_MEMBERS = 5
 """A mean over fewer images is too near one of them to go into a model folder."""
 
@@ -33,6 +35,7 @@ class Task:
     num_samples: int | None  # None unless the same images can be read again.
     offline: bool  # Whether the method may look at all images before it answers.
     source_prototypes: Tensor | None  # (K, feature_dim), only if the component `uses_source`.
+    guide: str | None = None  # The network that the "guide" memory loads.
 
     @property
     def num_classes(self) -> int:
@@ -95,6 +98,9 @@ class Component(nn.Module):
     uses_source: bool = False
     """Whether it is given the source prototypes. Results then say so."""
 
+    learns_from_labels: bool = False
+    """Whether its ``learn`` hook uses the images that a user has labelled."""
+
     surveys: Literal["never", "once", "every_epoch"] = "never"
     """When it wants the full-dataset pass: a frozen pass over all images, ahead of an epoch."""
 
@@ -124,6 +130,9 @@ class Component(nn.Module):
 
     def setup(self, task: Task) -> None:
         """Make buffers and layers, and ask for memories."""
+
+    def learn(self, outputs: Outputs, labels: Tensor) -> None:
+        """Read images that the user labelled and handed in. The stream's labels never come here."""
 
     def survey(self, outputs: Outputs) -> None:
         """Read the full-dataset pass: one row per sample id, without embeddings."""

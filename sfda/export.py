@@ -19,7 +19,7 @@ from sfda.models import SourceModel
 from sfda.models.copying import private_copy
 from sfda.models.network_state import network_state
 from sfda.models.probing import random_images
-from sfda.predictors import EntropyPredictor, EntropySplitPredictor
+from sfda.predictors import EntropyPredictor, EntropySplitPredictor, Predictor
 from sfda.types import Outputs
 
 FORMAT = 2  # Of the ONNX file's metadata. Format 1 had square images only.
@@ -45,24 +45,23 @@ def export_weights(adapted: Adapter | SourceModel, file: str | PathLike[str]) ->
     """
     if (suffix := Path(file).suffix.lower()) not in WEIGHT_SUFFIXES:
         raise InputError(f"The file's name must end in {' or '.join(WEIGHT_SUFFIXES)}, got {file}.")
-    model = adapted.model if isinstance(adapted, Adapter) else adapted
+    model, predictor = _plain(adapted) if isinstance(adapted, Adapter) else (adapted, None)
     weights, network, left_out = network_state(model)
     with atomic_write(Path(file)) as opened:
         if suffix == ".safetensors":
             opened.write(safetensors.torch.save(weights, metadata={"format": "pt"}))
         else:
             torch.save(weights, opened)
-    if isinstance(adapted, Adapter):
-        left_out += _decision(adapted)
+    left_out += _decision(model, predictor) if predictor else []
     return Exported(str(model.preprocessing), [f"those of {network}"], left_out)
 
 
 class _Deployed(nn.Module):
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, model: SourceModel, predictor: Predictor) -> None:
         super().__init__()
-        self.model = private_copy(adapter.model)
-        decides = isinstance(adapter.predictor, EXPORTABLE) and not adapter.predictor.memories()
-        self.predictor = private_copy(adapter.predictor) if decides else None
+        self.model = private_copy(model)
+        decides = isinstance(predictor, EXPORTABLE) and not predictor.memories()
+        self.predictor = private_copy(predictor) if decides else None
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, features, embeddings = self.model(images)
@@ -80,7 +79,8 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
     """
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("Export needs more packages: pip install 'sfda[onnx]'.")
-    model, deployed = adapter.model, _Deployed(adapter).eval()
+    model, predictor = _plain(adapter)
+    deployed = _Deployed(model, predictor).eval()
     if (size := model.preprocessing.image_size) is None:
         raise InputError(
             "The model states no input size, and the graph needs one: give image_size."
@@ -116,7 +116,7 @@ def export_onnx(adapter: Adapter, file: str | PathLike[str]) -> Exported:
         opened.write(content)
 
     left_out = [f"resizing. First {model.preprocessing.describe_resizing()}, antialiased."]
-    left_out += _decision(adapter) if deployed.predictor is None else []
+    left_out += _decision(model, predictor) if deployed.predictor is None else []
     shape = "(batch, 3, {}, {})".format(*model.preprocessing.shape)
     return Exported(f"images, float32 RGB in [0, 1], {shape}", names, left_out)
 
@@ -132,18 +132,18 @@ def _strip(graph: Any) -> None:
             part.metadata_props.clear()
 
 
-def _decision(adapter: Adapter) -> list[str]:
+def _plain(adapter: Adapter) -> tuple[SourceModel, Predictor]:
+    return adapter.predictor.for_model_folder(adapter.model)
+
+
+def _decision(model: SourceModel, predictor: Predictor) -> list[str]:
     """Say what decides between a class and unknown, for a file that lacks it."""
-    predictor = adapter.predictor
     if type(predictor) in EXPORTABLE:
         limit: Any = predictor.threshold if predictor.threshold is not None else predictor.boundary
-        rule = f"the softmax's entropy over log({adapter.model.num_classes}) is above {limit:.4g}"
+        rule = f"the softmax's entropy over log({model.num_classes}) is above {limit:.4g}"
         return [f"the unknown decision. Say unknown where {rule}."] if limit < 1 else []
-    state = [key for memory in predictor.memories() for key in memory.state_dict()]
-    holds = any(key.endswith("embeddings") for key in state)
-    embeddings = ", and the embeddings of target images that it reads" if holds else ""
     return [
-        f"the class and the unknown decision of {type(predictor).__name__}{embeddings}. "
+        f"the class and the unknown decision of {type(predictor).__name__}. "
         "The largest logit can be a worse answer than its own."
     ]
 

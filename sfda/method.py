@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from sfda._utils.errors import InputError, check_choice, check_range, positive
-from sfda.component import Memory
+from sfda.component import DEFAULT_GUIDE, Memory
 from sfda.losses import Loss, Weighting
 from sfda.models.norm import NormMode
 from sfda.models.source_model import Part
@@ -34,6 +34,9 @@ class Method:
         predictor: Makes the predictions. Without one, an entropy above 0.5 is unknown.
         memories: Shared state by name, where a component's default does not suit.
         threshold: Replaces the predictor's threshold on the unknown score; 1 never rejects.
+        unknown_share: The share of unknown images, if you know it; 0 never rejects.
+        guide: For a method that reads a guide: a timm name or folder, a file with the default's
+            weights, or null for none. The default is not used for images under 64 pixels.
         norm: The statistics that batch-norm layers use.
         trainable: The part of the model that is trained.
         optimizer: Makes the optimiser from parameter groups.
@@ -57,6 +60,8 @@ class Method:
     predictor: Predictor | None = None
     memories: dict[str, Memory | None] = field(default_factory=dict)
     threshold: float | None = None
+    unknown_share: float | None = None
+    guide: str | None = DEFAULT_GUIDE
     norm: NormMode = "frozen"
     trainable: Part = "all"
     optimizer: Callable[[Iterable], Optimizer] = nesterov_sgd
@@ -77,6 +82,11 @@ class Method:
         check_range("backbone_lr_scale", self.backbone_lr_scale)
         if self.threshold is not None:
             check_range("threshold", self.threshold, 0, 1)
+        if self.unknown_share is not None:
+            check_range("unknown_share", self.unknown_share, 0, 1)
+            if self.threshold is not None:
+                raise InputError("Give threshold or unknown_share, not both.")
+        self.guide = None if self.guide is None else str(self.guide)
         for name in ("clip_norm", "max_step"):
             if (limit := getattr(self, name)) is not None:
                 positive(name, limit)

@@ -102,7 +102,7 @@ def train():
 
 if __name__ == "__main__":
     save_file(train().state_dict(), FOLDER / "network.safetensors")
-    names = [name for name in presets.method_names() if name not in ("auto", "source")]
+    names = [name for name in presets.method_names() if name not in ("auto", "distil", "source")]
     outputs = {name: run(name) for name in names}
     adapter = stream_adapter()
     adapter.step(target()[0][:BATCH])

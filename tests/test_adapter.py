@@ -122,7 +122,7 @@ def test_loaded_folder_says_once_that_it_does_not_adapt(model, caplog):
     assert caplog.text.count("leaves the network as it is") == 1
 
 
-@pytest.mark.parametrize("preset", [name for name in ADAPTATION_PRESETS if name != "auto"])
+@pytest.mark.parametrize("preset", ADAPTATION_PRESETS)
 def test_model_folder_holds_nothing_per_image(preset, tmp_path):
     sizes = set()
     # A few images; many, with one class in a single image; and copies of one image.

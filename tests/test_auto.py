@@ -1,229 +1,178 @@
-"""The default method: tapered statistics, the reservoir, the graph and the answers from them."""
+"""The default method as a whole: its reservoir and guide, labels, and the model that it leaves."""
 
-from copy import deepcopy
-from types import SimpleNamespace
+import json
+import zipfile
+from pathlib import Path
 
-import numpy as np
 import pytest
+import recording
+import timm
 import torch
-import torch.nn.functional as F
-from helpers import load_images
-from hypothesis import given
-from hypothesis import strategies as st
-from sklearn.metrics.pairwise import cosine_similarity
-from torch import nn
+from helpers import predictions, run
+from safetensors.torch import load_file, save_file
 
-from sfda import Adapter, presets
+from sfda import Adapter, InputError, SourceModel
 from sfda._utils.randomness import SampleRng
-from sfda._utils.ranks import Ranks
-from sfda.engine.wiring import Wiring
-from sfda.memory import PooledEvidence, Reservoir
-from sfda.memory.graph import NeighbourGraph
-from sfda.memory.likeness import Likeness
-from sfda.models.norm import replace_batch_norms
-from sfda.models.tapered import normalization_for
-from sfda.predictors import EvidencePredictor
+from sfda.export import export_weights
+from sfda.memory import Reservoir
+from sfda.predictors import EntropyPredictor
+from sfda.testing import prepared
 from sfda.types import Outputs
 
-CLASSES, WIDTH = 6, 64
-
-
-def outputs_of(logits, embeddings, ids):
-    return Outputs(logits[ids], embeddings[ids], embeddings[ids], ids, SampleRng(0, 0, ids))
-
-
-def stream(component, logits, embeddings, batch_size=64, **memories):
-    """Set a component up without a network, and yield each batch once it has been observed."""
-    model = SimpleNamespace(num_classes=logits.shape[1], embedding_dim=embeddings.shape[1])
-    wiring = Wiring(model, memories, None, False)
-    wiring.set_up(component)
-    for ids in torch.arange(len(logits)).split(batch_size):
-        outputs = outputs_of(logits, embeddings, ids)
-        for part in (*wiring.memories.values(), component):
-            part.observe(outputs)
-        yield outputs
-
-
-def answers(logits, embeddings, batch_size=64, **memories):
-    predictor = EvidencePredictor()
-    batches = stream(predictor, logits, embeddings, batch_size, **memories)
-    return torch.cat([predictor(outputs).labels for outputs in batches])
-
-
-def clusters(present, count=400, lead=1.5, classes=CLASSES):
-    """Clean clusters with noisy logits, in which a known class leads by ``lead`` deviations."""
-    torch.manual_seed(0)
-    cluster = torch.tensor(present)[torch.randint(len(present), (count,))]
-    embeddings = torch.randn(max(present) + 1, WIDTH)[cluster] + torch.randn(count, WIDTH)
-    labels = cluster.clamp(max=classes)
-    logits = lead * F.one_hot(labels, classes + 1)[:, :-1] + torch.randn(count, classes)
-    return logits, embeddings, labels
+IMAGES, LABELS = recording.generate([0, 1, 3, 4], 256, shifted=True)
+KNOWN = LABELS < 4
 
 
 def share(mask):
     return mask.float().mean().item()
 
 
-def test_auto_is_the_default_and_trains_nothing():
-    options = presets.method_options(presets.DEFAULT)
-    predictor, evidence = options["predictor"], options["memories"]["evidence"]
-    assert (options["loss"], options["norm"]) == ({}, "tapered")
-    assert (predictor.threshold, predictor.calm, evidence.anchoring) == (0.38, 0.2, 0.04)
+def auto(model=None, **options):
+    return Adapter.from_preset("auto", model or recording.source_model(), **options)
 
 
-def test_neighbours_outvote_noisy_and_biased_logits():
-    logits, embeddings, labels = clusters([0, 1, 2, 3])
-    logits[:, 5] += 1
-    assert share(logits.argmax(dim=1) == labels) < 0.6
-    assert share(answers(logits, embeddings) == labels) > 0.9
+def stream(adapter, images, batch_size=64):
+    return torch.cat([adapter.step(batch).labels for batch in images.split(batch_size)])
+
+
+@pytest.fixture(scope="module")
+def guide_folder(tmp_path_factory):
+    """A tiny untrained network, laid out as timm's hub does."""
+    folder, network = tmp_path_factory.mktemp("guide"), timm.create_model("test_resnet")
+    save_file(network.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 @pytest.mark.parametrize("batch_size", [1, 64])
-def test_clusters_without_a_class_are_unknown(batch_size):
-    logits, embeddings, labels = clusters([0, 1, 2, 3, 6, 7], count=256, lead=2.5)
-    right = answers(logits, embeddings, batch_size) == labels
-    assert share(right[labels == CLASSES]) > 0.8
-    assert share(right[labels < CLASSES]) > 0.8
+def test_auto_beats_the_unadapted_model_and_leaves_it_as_it_is(batch_size):
+    images, labels, adapter = IMAGES[KNOWN][:96], LABELS[KNOWN][:96], auto()
+    before = recording.source_model()(images).logits
+    assert share(stream(adapter, images, batch_size) == labels) > 0.1 + share(
+        before.argmax(dim=1) == labels
+    )
+    assert torch.equal(adapter.model(images).logits, before)
 
 
-def test_unknown_classes_at_the_end_of_a_sorted_stream_outlast_the_memory():
-    logits, embeddings, labels = clusters([0, 1, 2, 3, 6, 7, 8, 9], count=1200, lead=2.5)
-    order = labels.argsort()
-    found = answers(logits[order], embeddings[order], reservoir=Reservoir(256))
-    assert share(found[-200:] == CLASSES) > 0.8
+@pytest.mark.parametrize("unknown_share", [0, 0.25, 1])
+def test_a_stated_share_is_rejected(unknown_share):
+    images = torch.rand(192, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    adapter = auto(unknown_share=unknown_share)
+    stream(adapter, images)
+    assert share(adapter.predict(images).labels == 4) == pytest.approx(unknown_share, abs=0.08)
 
 
-@pytest.mark.parametrize("present", [[2], [0, 1, 2, 3, 4, 5]], ids=["one class", "all"])
-def test_a_sure_classifier_is_left_alone(present):
-    logits, embeddings, labels = clusters(present, lead=5)
-    assert share(answers(logits, embeddings) == labels) > 0.98
+def test_other_predictors_take_a_share_of_zero_alone(model):
+    assert Adapter(model, unknown_share=0).predictor.threshold == 1
+    with pytest.raises(InputError, match="no unknown_share but 0"):
+        Adapter(model, unknown_share=0.1)
+    with pytest.raises(InputError, match="not both"):
+        auto(unknown_share=0.1, threshold=0.5)
 
 
-def test_before_any_batch_the_classifier_answers(model):
-    images = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    winner, runner_up = model(images).logits.softmax(dim=1).topk(2).values.T.detach()
-    prediction = Adapter.from_preset("auto", model).predict(images)
-    torch.testing.assert_close(prediction.confidence, winner)
-    torch.testing.assert_close(prediction.unknown_score, runner_up / winner)
+def test_reservoir_keeps_each_part_of_the_stream_and_every_label():
+    def outputs(ids):
+        rows = ids[:, None].float().expand(-1, 2)
+        return Outputs(rows, rows, rows[:, :1].expand(-1, 128), ids, SampleRng(0, 0, ids))
 
-
-def test_smoothing_solves_the_stated_equation():
-    points = F.normalize(torch.rand(12, 5, generator=torch.Generator().manual_seed(0)))
-    cosines = (points @ points.T).numpy() - 2 * np.eye(12)
-    asks = cosines >= np.sort(cosines)[:, [-3]]
-    links = cosines**3 * ((asks & asks.T) + 0.25 * (asks ^ asks.T))
-    anchor, inputs = 0.1 * links.sum() / 12, np.arange(24.0).reshape(12, 2)
-    expected = np.linalg.solve(np.diag(links.sum(1) + anchor) - links, anchor * inputs)
-    smooth = NeighbourGraph(20).build(points @ points.T, 0.1)
-    np.testing.assert_allclose(smooth(torch.tensor(inputs).float()), expected, rtol=1e-4)
-
-
-def test_rounding_does_not_decide_how_a_point_of_the_graph_attaches():
-    points = F.normalize(torch.rand(40, 5, generator=torch.Generator().manual_seed(0)))
-    graph, cosines, values = NeighbourGraph(40), points @ points.T, torch.arange(40.0)[:, None]
-    smoothed = graph.build(cosines.clone(), 0.1)(values)
-    below, above = (graph.attach(cosines + error)(values, smoothed) for error in (-2e-7, 2e-7))
-    torch.testing.assert_close(below, above)
-
-
-def cosines_about_the_mean(queries, embeddings):
-    def flat(rows):
-        roots = np.sign(rows) * np.abs(rows) ** 0.5
-        return roots / np.linalg.norm(roots, axis=1, keepdims=True)
-
-    rows = flat(embeddings.double().numpy())
-    return cosine_similarity(flat(queries.double().numpy()) - rows.mean(0), rows - rows.mean(0))
-
-
-@given(st.integers(0, 99), st.integers(1, 8), st.sampled_from([0, 3, 30]))
-def test_renewed_cosines_equal_fresh_ones_after_many_changes(seed, per_change, common):
-    """``common`` is what all embeddings share; at 30 they are as alike as a fixed camera's."""
-    torch.manual_seed(seed)
-    likeness, embeddings = Likeness(20, 32), common + torch.randn(16, 32)
-    likeness.renew(torch.arange(16), embeddings, 16)
-    for _ in range(40):
-        places = torch.randperm(16)[:per_change]
-        embeddings[places] = common + torch.randn(per_change, 32)
-        cosines = likeness.renew(places, embeddings[places], 16)
-    queries = common + torch.randn(3, 32)
-    np.testing.assert_allclose(cosines, cosines_about_the_mean(embeddings, embeddings), atol=1e-4)
-    expected = cosines_about_the_mean(queries, embeddings)
-    np.testing.assert_allclose(likeness(queries, 16), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("batch_size", [1, 50])
-def test_graph_sees_every_row_that_the_reservoir_replaced(batch_size):
-    logits, embeddings, _ = clusters([0, 1, 2], count=300)
-    evidence = PooledEvidence()
-    for _ in stream(evidence, logits, embeddings, batch_size, reservoir=Reservoir(96)):
-        if evidence.built_at == evidence.reservoir.written:
-            kept = evidence.reservoir.embeddings[: evidence.reservoir.size].clone()
-            found = evidence.likeness(embeddings[:4], len(kept))
-    np.testing.assert_allclose(found, cosines_about_the_mean(embeddings[:4], kept), atol=1e-4)
-
-
-def test_a_stream_of_one_image_gets_its_class():
-    logits, embeddings, labels = clusters([2], count=1, lead=5)
-    assert answers(logits.repeat(200, 1), embeddings.repeat(200, 1)).unique() == labels
-
-
-def test_reservoir_keeps_each_part_of_the_stream_whatever_the_batch_size():
-    arrival = torch.arange(2000.0)[:, None].repeat(1, 2)
     kept = []
-    for batch_size in (7, 500):
-        reservoir = Reservoir(400)
-        list(stream(reservoir, arrival, arrival, batch_size))
-        kept.append(reservoir.logits[:, 0])
-    assert torch.equal(*kept)
+    for batch_size in (8, 500):
+        reservoir = prepared(Reservoir(400, target_statistics=False))
+        reservoir.learn(outputs(torch.tensor([5000, 5001])), torch.tensor([1, 0]))
+        for ids in torch.arange(2000).split(batch_size):
+            reservoir.observe(outputs(ids))
+        kept.append(reservoir.samples.logits[:, 0, 0])
+        assert reservoir.samples.labels[:3].tolist() == [1, 0, -1]
+    assert kept[0][:2].tolist() == [5000, 5001]
+    assert share(kept[0] == kept[1]) > 0.95  # The last few are still waiting.
     assert len(kept[0].unique()) == 400
-    assert kept[0].histc(4, 0, 2000).tolist() == pytest.approx([100] * 4, abs=25)
+    assert kept[1].histc(4, 0, 2000).tolist() == pytest.approx([100] * 4, abs=25)
 
 
-def tapered_step(x):
-    """Three norm layers whose source statistics are 0 and 1, then one without spatial axes."""
-    layers = [nn.BatchNorm2d(2) for _ in range(3)]
-    for layer in layers:
-        nn.init.ones_(layer.bias)
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(2))
-    replace_batch_norms(network)
-    normalization = normalization_for("tapered", network)
-    with normalization.applied(network, len(x), len(x), Ranks()) as measured:
-        y = network(x)
-    normalization.commit(measured, len(x))
-    return network, y
+def test_memory_does_not_grow_with_the_classes():
+    sizes = [
+        sum(values.numel() for values in prepared(Reservoir(), classes).buffers())
+        for classes in (1000, 21000)
+    ]
+    assert sizes[0] == sizes[1]
 
 
-def standard_images():
-    x = torch.randn(32, 2, 4, 4, generator=torch.Generator().manual_seed(0))
-    return F.instance_norm(x)
+def test_a_guide_is_recorded_and_stays_out_of_every_file(
+    guide_folder, source_folder, target_images
+):
+    options = {"model.source": source_folder, "report": False}
+    assert run("fit", target_images, "plain", **options)["guide"] is None  # Too small an input.
+    options |= {"model.guide": guide_folder}
+    assert run("fit", target_images, "guided", **options)["guide"] == str(guide_folder)
+    assert predictions("guided") != predictions("plain")
+    assert not [key for key in torch.load("guided/state.pt")["state"] if "memories.guide" in key]
+    sizes = {len(load_file(f"{name}/model/model.safetensors")) for name in ("plain", "guided")}
+    assert len(sizes) == 1
 
 
-def test_tapering_follows_the_shift_in_the_first_layer():
-    x = standard_images() + 0.3**0.5  # A shift of 0.3: half of the full one.
-    network, y = tapered_step(x)
-    torch.testing.assert_close(network[0].running_mean, torch.full((2,), 0.3**0.5))
-    assert network[0].own_share.item() == pytest.approx(0.09, abs=1e-4)
-    torch.testing.assert_close(network(x), y)
-    middle = 0.5**1.5  # Its input has the mean 1, and that of the last layer 2 − middle.
-    means = [layer.running_mean[0].item() for layer in network[1:3]]
-    assert means == pytest.approx([middle, 0.5**3 * (2 - middle)], abs=1e-3)
+def test_a_guided_stream_carries_on_from_its_state(guide_folder):
+    first, second = auto(guide=guide_folder), auto(guide=guide_folder)
+    stream(first, IMAGES[:100], batch_size=50), first.step(IMAGES[100:103])
+    first.save_state("state.pt"), second.load_state("state.pt")
+    assert first.memories["reservoir"].waiting == 3
+    torch.testing.assert_close(second.step(IMAGES[103:160]), first.step(IMAGES[103:160]))
 
 
-def test_a_large_shift_removes_the_brightness_of_each_image():
-    brightness = torch.linspace(1, 3, 32).view(-1, 1, 1, 1)
-    network, y = tapered_step(standard_images() + brightness)
-    torch.testing.assert_close(y, torch.ones(32, 2), atol=1e-3, rtol=0)
-    assert network[-1].running_var.tolist() == [1, 1]
+@pytest.mark.parametrize("guide", ["no_such_network", "weights.pt"])
+def test_a_guide_that_cannot_be_had_names_the_ways_out(guide):
+    Path("weights.pt").write_text("not weights")
+    with pytest.raises(InputError, match=r"another timm name.* a file .* null") as error:
+        auto(guide=guide)
+    assert "\n" not in str(error.value)
 
 
-def test_a_saved_model_answers_alike_and_adapts_again(model, target_images, tmp_path):
-    images, source = load_images(target_images)[0], deepcopy(model)
-    adapter = Adapter.from_preset("auto", model)
-    adapter.step(images // 2)
-    assert model.backbone[1].own_share > 0
-    adapter.save(tmp_path / "model")
-    loaded = Adapter.load(tmp_path / "model")
-    torch.testing.assert_close(loaded.predict(images), adapter.predict(images))
-    assert Adapter.from_preset("bn", loaded.model).model.backbone[1].own_share is None
-    adapter.reset()
-    torch.testing.assert_close(model(images), source(images))
+def test_the_model_folder_keeps_the_gain_in_a_plain_network():
+    adapter, images, labels = auto(unknown_share=0), IMAGES[KNOWN], LABELS[KNOWN]
+    stream(adapter, images[:128])
+    adapter.save("model")
+    plain = Adapter.load("model", network=recording.network())
+    assert (type(plain.predictor), plain.predictor.threshold) == (EntropyPredictor, 1)
+    before = share(adapter.model(images[128:]).logits.argmax(dim=1) == labels[128:])
+    assert share(plain.predict(images[128:]).labels == labels[128:]) > before + 0.1
+    assert torch.equal(plain.model.head.weight[2], adapter.model.head.weight[2])  # It was absent.
+    export_weights(adapter, "mine.pt")
+    (network := recording.network().eval()).load_state_dict(torch.load("mine.pt"))
+    torch.testing.assert_close(network(images / 255), plain.model(images).logits)
+
+
+def test_a_few_images_leave_no_trace_in_the_model_folder():
+    adapter = auto()
+    adapter.step(IMAGES[:6].repeat(20, 1, 1, 1))
+    adapter.save("model")
+    saved = SourceModel.load("model", recording.network())
+    assert saved.fingerprint() == recording.source_model().fingerprint()
+
+
+def test_labels_teach_a_new_class_that_the_model_folder_keeps():
+    with pytest.raises(InputError, match=r"with_new_classes\(\['e'\]\)"):
+        auto().teach(IMAGES[:1], ["e"])
+    with pytest.raises(InputError, match="does not learn from labels"):
+        Adapter(recording.source_model()).teach(IMAGES[:1], ["a"])
+    adapter = auto(recording.source_model().with_new_classes(["e"]), unknown_share=0)
+    adapter.teach(IMAGES[:24], ["abcde"[label] for label in LABELS[:24]])
+    assert share((stream(adapter, IMAGES[24:]) == 4)[~KNOWN[24:]]) > 0.8
+    adapter.save("model")
+    names = Adapter.load("model", network=recording.network()).predict(IMAGES[~KNOWN]).names
+    assert names.count("e") > 0.8 * len(names)
+
+
+def test_what_version_0_1_stored_opens_with_its_samples(caplog):
+    zipfile.ZipFile(recording.FOLDER / "auto.zip").extractall()
+    stored = load_file("model/model.safetensors")["memories.reservoir.embeddings"]
+    score = json.loads(Path("score.json").read_text())
+    opened = Adapter.load("model", network=recording.network())
+    assert "holds embeddings of target images" in caplog.text
+    carried = auto(memories={"reservoir": Reservoir(96)})
+    carried.load_state("state.pt")
+    assert carried.model.fingerprint() == recording.source_model().fingerprint()
+    for adapter in (opened, carried):
+        assert torch.equal(adapter.memories["reservoir"].samples.embeddings[:, -1], stored)
+    assert share(opened.predict(IMAGES).labels == LABELS) >= score
+    opened.save("clean")
+    assert all(key.startswith("model.") for key in load_file("clean/model.safetensors"))

@@ -1,6 +1,5 @@
 """`make gpu-check`: every preset on CUDA. These fail, and do not skip, where there is no GPU."""
 
-
 import pytest
 import several_ranks
 import torch

@@ -1,19 +1,13 @@
-# The default: class evidence pooled over a neighbour graph of the stream, with no backward pass.
-# docs/auto.md tells how the settings were chosen.
+# The default: label propagation over a neighbour graph of the stream, with no backward pass.
+# docs/auto.md lists the settings, and tells how they were chosen.
 model:
   loss: {}
   memories:
     reservoir:
       class_path: sfda.memory.Reservoir
     evidence:
-      class_path: sfda.memory.PooledEvidence
-      init_args:
-        anchoring: 0.04
+      class_path: sfda.memory.LabelPropagation
   predictor:
-    class_path: sfda.predictors.EvidencePredictor
-    init_args:
-      threshold: 0.38
-      calm: 0.2
-  norm: tapered
+    class_path: sfda.predictors.PropagationPredictor
 data:
   batch_size: 64

@@ -152,6 +152,7 @@ class RunWriter(StepCallback):
             results["updates"] = dict(self.curves.updates)
         packages = ("torch", "lightning", "timm")
         return results | {
+            "guide": module.adapter.guide,
             "oracle": any(part.oracle for part in module.adapter.components),
             "uses_source": any(part.uses_source for part in module.adapter.components),
             "speed": {

@@ -188,6 +188,8 @@ class Run(LightningCLI):
             if file := self.config.get("ckpt_path") or self.config.model.state:
                 with open(file, "rb") as content:
                     inputs["saved state"] = hashlib.file_digest(content, "sha256").hexdigest()
+            if (guide := Path(self.config.model.guide or "")).is_file():
+                inputs["guide"] = hashlib.sha256(guide.read_bytes()).hexdigest()
             inputs["code of your components"] = fingerprint_own_code(self.settings)
         return inputs
 

@@ -1,6 +1,6 @@
 """Images as a program has them, turned into one resized batch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike
 
 import numpy as np
@@ -8,9 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from sfda._utils.errors import InputError
+from sfda._utils.errors import InputError, abbreviate
 from sfda.data.decoding import decode
+from sfda.data.names import match_classes
 from sfda.models.preprocessing import Preprocessing, check_images, to_unit_range
+from sfda.types import UNKNOWN
 
 OneImage = Tensor | np.ndarray | Image.Image | str | PathLike[str]
 Images = OneImage | Iterable[OneImage]
@@ -46,3 +48,17 @@ def _tensors(images: object, side: int) -> Iterable[Tensor]:
     else:
         kind = type(images).__name__
         raise InputError(f"Images must be tensors, arrays, PIL images or paths, got {kind}.")
+
+
+def label_indices(names: Sequence[str], count: int, class_names: Sequence[str]) -> Tensor:
+    """The labels in 0..K for the names of ``count`` images."""
+    if isinstance(names, str) or len(names) != count:
+        raise InputError(f"Give a list of {count} names, one for each image.")
+    names = [str(name) for name in names]
+    index = match_classes(names, [*class_names, UNKNOWN])
+    if new := sorted(set(names) - index.keys()):
+        raise InputError(
+            f"The model has no class {abbreviate(new)}. To add it, build the Adapter on "
+            f"model.with_new_classes({new})."
+        )
+    return torch.tensor([index[name] for name in names])

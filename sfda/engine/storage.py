@@ -13,6 +13,7 @@ import sfda.memory
 import sfda.predictors
 from sfda._utils.errors import InputError
 from sfda.component import Component, Memory, components_in
+from sfda.engine import migration
 from sfda.models import SourceModel
 from sfda.models.folder import (
     load_strictly,
@@ -33,6 +34,7 @@ def save_with_predictor(
     memories: Mapping[str, Memory],
     overwrite: bool,
 ) -> None:
+    model, predictor = predictor.for_model_folder(model)
     parts = deepcopy(_parts(predictor, memories))
     for part in parts.values():
         for dropped in filter(None, (inner.forget_images() for inner in components_in(part))):
@@ -48,6 +50,13 @@ def stored_options(folder: Path, predictor: Predictor | None = None) -> dict[str
     """
     with reading_config(folder):
         stored = dict(read_config(folder).get("components", {}))
+        if _is_format_1_auto(folder) and not predictor:
+            log.warning(
+                "%s holds embeddings of target images, from which they can be recovered. Saving or "
+                "exporting it again leaves them out.",
+                folder,
+            )
+            return migration.auto_options(stored)
         description = stored.pop("predictor", None)
         if description is None or (
             predictor and describe(predictor)["class"] != description["class"]
@@ -58,6 +67,11 @@ def stored_options(folder: Path, predictor: Predictor | None = None) -> dict[str
 
 
 def load_state(folder: Path, predictor: Predictor, memories: Mapping[str, Memory]) -> None:
+    if _is_format_1_auto(folder):
+        reservoir: Any = memories["reservoir"]
+        stored = read_weights(folder, "memories.reservoir")
+        load_strictly(reservoir, migration.reservoir_state(reservoir, stored), folder)
+        return
     for name, part in _parts(predictor, memories).items():
         load_strictly(part, read_weights(folder, name), folder)
 
@@ -81,6 +95,11 @@ def rebuild(description: Mapping[str, Any]) -> Any:
             "Pass it as the `predictor` option."
         )
     return kind(**description["arguments"])
+
+
+def _is_format_1_auto(folder: Path) -> bool:
+    described = read_config(folder).get("components", {}).get("predictor", {})
+    return described.get("class") == migration.OLD_PREDICTOR
 
 
 def _ours(name: str) -> type[nn.Module] | None:

@@ -28,7 +28,9 @@ class Wiring:
         configured: Mapping[str, Memory | None] | None = None,
         num_samples: int | None = None,
         offline: bool = False,
+        guide: str | None = None,
     ) -> None:
+        self.guide = guide
         self.model, self.num_samples, self.offline = model, num_samples, offline
         self.configured = {name: memory for name, memory in (configured or {}).items() if memory}
         self.memories: dict[str, Memory] = {}
@@ -48,7 +50,8 @@ class Wiring:
                     f"{name} reads all images before it adapts, which a live stream or a plain "
                     "DataLoader cannot give. Fit an AdaptationModule on a sfda.data.ImageLoader."
                 )
-            task = Task(self.model, self._memory, self.num_samples, self.offline, prototypes)
+            facts = self.num_samples, self.offline, prototypes, self.guide
+            task = Task(self.model, self._memory, *facts)
             component.is_set_up = True
             component.setup(task)
         return self.memories

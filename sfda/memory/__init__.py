@@ -4,12 +4,13 @@ from sfda.component import Memory
 from sfda.memory.bank import FeatureBank
 from sfda.memory.class_bank import ClassBank
 from sfda.memory.class_count import ClassCount
-from sfda.memory.evidence import PooledEvidence
+from sfda.memory.guide import Guide
 from sfda.memory.image_bank import ImageBank
 from sfda.memory.key_queue import KeyQueue
 from sfda.memory.mixture import GaussianMixture
-from sfda.memory.networks import FrozenSource, MeanTeacher, NetworkCopy
+from sfda.memory.networks import FrozenSource, MeanTeacher, NetworkCopy, TargetStatistics
 from sfda.memory.periodic_teacher import PeriodicTeacher
+from sfda.memory.propagation import LabelPropagation
 from sfda.memory.prototype_split import PrototypeSplit, UnknownPrototypes
 from sfda.memory.prototypes import (
     MovingAveragePrototypes,
@@ -28,14 +29,15 @@ __all__ = [
     "FeatureBank",
     "FrozenSource",
     "GaussianMixture",
+    "Guide",
     "ImageBank",
     "KeyQueue",
+    "LabelPropagation",
     "MeanTeacher",
     "Memory",
     "MovingAveragePrototypes",
     "NetworkCopy",
     "PeriodicTeacher",
-    "PooledEvidence",
     "PrototypeSplit",
     "Prototypes",
     "Reservoir",
@@ -43,6 +45,7 @@ __all__ = [
     "SourcePrototypes",
     "SourcePull",
     "Subspaces",
+    "TargetStatistics",
     "TeacherBank",
     "UnknownPrototypes",
 ]

@@ -7,7 +7,7 @@ import torch
 from sfda._utils.errors import check_range
 from sfda.component import Memory, Task
 from sfda.models import SourceModel
-from sfda.models.norm import BatchNorm, batch_norms
+from sfda.models.norm import BatchNorm, Normalization, batch_norms
 
 
 class NetworkCopy(Memory):
@@ -37,6 +37,31 @@ class FrozenSource(NetworkCopy):
         ...     def setup(self, task):
         ...         self.source = task.memory("source", FrozenSource)
     """
+
+
+class TargetStatistics(NetworkCopy):
+    """The source model with the stream's norm statistics (AdaBN, Li et al., 2016).
+
+    Its view in the mode "running" moves them. Layers without spatial axes keep the source's, since
+    theirs follow the mix of classes more than the style.
+    """
+
+    @staticmethod
+    def apply_to(model: SourceModel) -> bool:
+        return bool(_SpatialNormalization("running")._layers(model))
+
+    def setup(self, task: Task) -> None:
+        super().setup(task)
+        self.normalization = _SpatialNormalization("running")
+        for layer in batch_norms(self.network):
+            layer.own_share = None
+
+
+class _SpatialNormalization(Normalization):
+    most_images = 8192  # So that a long run of one class does not become the norm.
+
+    def _layers(self, network: torch.nn.Module) -> list[BatchNorm]:
+        return [layer for layer in super()._layers(network) if layer.spatial]
 
 
 class MeanTeacher(NetworkCopy):

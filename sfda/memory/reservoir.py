@@ -1,67 +1,144 @@
-"""A fair sample of the stream, in bounded memory."""
+"""A uniform sample of the stream, as each view of the source model and the guide saw it."""
 
 import torch
 from torch import Tensor
 
 from sfda._utils.counting import Counting
-from sfda._utils.errors import check_range
-from sfda.component import Memory, Task
-from sfda.types import Outputs
+from sfda._utils.errors import InputError, check_range
+from sfda.component import Memory, Task, View
+from sfda.memory.guide import Guide
+from sfda.memory.networks import FrozenSource, TargetStatistics
+from sfda.propagation import Samples
+from sfda.types import NO_LABEL, Outputs
 
-# Unless it is given, the capacity is this many rows per class, within these bounds.
-ROWS_PER_CLASS, FEWEST_ROWS, MOST_ROWS = 8, 2048, 4096
+# Unless it is given, the capacity is this many samples per class, within these bounds.
+SAMPLES_PER_CLASS, FEWEST_SAMPLES, MOST_SAMPLES = 8, 2048, 4096
+# Of more classes, an image's likeliest alone are kept. Memory then does not grow with the classes.
+MOST_CLASSES = 32
 
 
 class Reservoir(Memory, Counting):
-    """The embeddings and logits of a uniform sample of the stream (Vitter's algorithm R).
+    """Keeps a uniform sample of the stream (Vitter's algorithm R), and every labelled image.
 
-    A ring of the latest samples would forget every class but the last of a sorted stream.
+    A ring of the latest samples would forget every class but the last of a sorted stream. Arrivals
+    wait and join in groups, so that what is computed from the sample stays valid in between.
 
     Args:
-        capacity: The rows that it holds. By default 8 per class, and from 2048 to 4096.
-        horizon: In capacities, the stream's length beyond which old rows fade instead of keeping
+        capacity: The samples that it holds. By default 8 per class, and from 2048 to 4096.
+        horizon: In capacities, the stream's length beyond which old samples fade instead of keeping
             their fair share.
+        refresh: Arrivals join once they number this share of the samples held.
+        target_statistics: Also view each image through the stream's own norm statistics.
+
+    Attributes:
+        edition: Replaced by a new object whenever ``samples`` changes.
     """
 
-    counters = ("seen", "written")
+    counters = ("seen", "size", "waiting", "joined_at")
+    learns_from_labels = True
 
-    embeddings: Tensor  # (rows, embedding_dim), of which the first `size` are in use
-    logits: Tensor  # (rows, K)
-    stamps: Tensor  # (rows,): the count of `written` with which each was filled
+    places: Tensor  # (most waiting,): the row that each waiting sample will take
+    labels: Tensor
 
-    def __init__(self, capacity: int | None = None, horizon: float = 8.0) -> None:
+    def __init__(
+        self,
+        capacity: int | None = None,
+        horizon: float = 8.0,
+        refresh: float = 0.2,
+        target_statistics: bool = True,
+    ) -> None:
         super().__init__()
         self.capacity = (
-            None if capacity is None else int(check_range("capacity", capacity, 1, 2**14))
+            capacity if capacity is None else check_range("capacity", capacity, 1, 2**14)
         )
         self.horizon = check_range("horizon", horizon, 1)
-        self.seen = self.written = 0
+        self.refresh = check_range("refresh", refresh, 0, 1)
+        self.target_statistics = target_statistics
+        self.seen = self.size = self.waiting = self.joined_at = 0
+        self.edition = object()
 
     def setup(self, task: Task) -> None:
-        rows = self.capacity or min(max(ROWS_PER_CLASS * task.num_classes, FEWEST_ROWS), MOST_ROWS)
-        self.register_buffer("embeddings", torch.zeros(rows, task.model.embedding_dim))
-        self.register_buffer("logits", torch.zeros(rows, task.num_classes))
-        self.register_buffer("stamps", torch.zeros(rows, dtype=torch.long))
+        self.guide, self.target = task.memory("guide", Guide), None
+        views = {}
+        if task.offline:  # The student may be trained, and images come again.
+            views["source"] = View(task.memory("source", FrozenSource))
+        if self.target_statistics and TargetStatistics.apply_to(task.model):
+            self.target = task.memory("target_statistics", TargetStatistics)
+            views["target_statistics"] = View(self.target, norm="running")
+        self.views = views
+        wanted = min(max(SAMPLES_PER_CLASS * task.num_classes, FEWEST_SAMPLES), MOST_SAMPLES)
+        self.rows = int(self.capacity or wanted)
+        self.register_buffer("places", torch.zeros(int(self.refresh * self.rows), dtype=torch.long))
+        rows, count = self.rows + len(self.places), 1 + (self.target is not None)
+        scored = rows, count, min(task.num_classes, MOST_CLASSES)
+        empty = Samples(
+            torch.zeros(scored),
+            torch.zeros(scored, dtype=torch.long),
+            torch.zeros(rows, count, task.model.embedding_dim),
+            torch.zeros(rows, self.guide.width),
+            torch.full((rows,), NO_LABEL),
+        )
+        for name, values in empty._asdict().items():
+            self.register_buffer(name, values)
 
     @property
-    def size(self) -> int:
-        return min(self.seen, len(self.logits))
+    def samples(self) -> Samples:
+        return self._stored.take(slice(self.size))
+
+    def read(self, outputs: Outputs) -> Samples:
+        """A batch, in the form in which it would be kept."""
+        views = [outputs.views[name] for name in self.views]
+        views = views if "source" in self.views else [outputs, *views]
+        logits = torch.stack([view.logits for view in views], dim=1)
+        return Samples(
+            *logits.topk(min(outputs.num_classes, MOST_CLASSES)),
+            torch.stack([view.embeddings for view in views], dim=1),
+            outputs.views["guide"].features if self.guide.name else outputs.logits[:, :0],
+            torch.full_like(outputs.ids, NO_LABEL),
+        )
 
     def observe(self, outputs: Outputs) -> None:
-        rows, takers = len(self.logits), {}
+        if outputs.rng.epoch:
+            return
+        takers, labelled = {}, (self.labels != NO_LABEL).tolist()
         for sample, draw in enumerate(outputs.rng.uniform("reservoir")[:, 0].tolist()):
             self.seen += 1
-            candidates = min(self.seen, self.horizon * rows)
-            row = self.seen - 1 if self.seen <= rows else int(draw * candidates)
-            if row < rows:
+            candidates = min(self.seen, self.horizon * self.rows)
+            row = self.seen - 1 if self.seen <= self.rows else int(draw * candidates)
+            if row < self.rows and not labelled[row]:
                 takers[row] = sample
-        self.written += len(takers)
-        places = torch.tensor([list(takers), list(takers.values())], dtype=torch.long)
-        taken, samples = places.to(self.logits.device, non_blocking=True)
-        self.embeddings[taken] = outputs.embeddings[samples]
-        self.logits[taken] = outputs.logits[samples]
-        self.stamps.index_fill_(0, taken, self.written)
+        arrivals = self.read(outputs).take(list(takers.values()))
+        if self.seen - self.joined_at >= self.refresh * self.size:
+            self._join(list(takers), arrivals)
+        else:
+            spots = torch.arange(self.waiting, self.waiting + len(takers))
+            self.places[spots] = self.places.new_tensor(list(takers))
+            self._stored.put(self.rows + spots, arrivals)
+            self.waiting += len(takers)
 
-    def latest(self, count: int) -> Tensor:
-        """Index the ``count`` newest rows. They cover the latest ``count`` writes."""
-        return self.stamps.argsort(descending=True, stable=True)[: min(count, self.size)]
+    def learn(self, outputs: Outputs, labels: Tensor) -> None:
+        used = min(self.seen, self.rows)
+        unlabelled = (self.labels[:used] == NO_LABEL).nonzero()[:, 0].tolist()
+        free = [*range(used, self.rows), *unlabelled]
+        if len(free) - len(labels) < self.rows / 2:
+            raise InputError(f"At most {self.rows // 2} labels fit: half the reservoir's capacity.")
+        self.seen += len(labels)
+        self._join(free[: len(labels)], self.read(outputs)._replace(labels=labels))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        super().set_extra_state(state)
+        self.edition = object()
+
+    @property
+    def _stored(self) -> Samples:
+        return Samples(*map(self.get_buffer, Samples._fields))
+
+    def _join(self, rows: list[int], arrivals: Samples) -> None:
+        # Of two that wait for one row, the later one gets it.
+        waiting = {row: spot for spot, row in enumerate(self.places[: self.waiting].tolist())}
+        self._stored.put(
+            list(waiting), self._stored.take([self.rows + s for s in waiting.values()])
+        )
+        self._stored.put(rows, arrivals)
+        self.size, self.waiting, self.joined_at = min(self.seen, self.rows), 0, self.seen
+        self.edition = object()

@@ -38,6 +38,7 @@ class Architecture:
         hooked_weight_norm: Whether a wrapped head had the old form of weight norm.
         all_classes: The number of classes before some were chosen.
         chosen_classes: Their indices.
+        new_classes: How many classes were added after those.
     """
 
     backbone: str
@@ -49,6 +50,7 @@ class Architecture:
     hooked_weight_norm: bool | None = None
     all_classes: int | None = None
     chosen_classes: Sequence[int] | None = None
+    new_classes: int | None = None
 
     def __post_init__(self) -> None:
         if self.transform_input is None and self.backbone in TRANSFORMING_INPUT:
@@ -122,7 +124,7 @@ class Architecture:
         elif self.split is not None:
             backbone, head = self.rebuild(preprocessing)
         else:
-            count = self.all_classes or num_classes
+            count = self.all_classes or num_classes - (self.new_classes or 0)
             return self.build(count, preprocessing.image_size, pretrained=False)[:3]
         return backbone, nn.Identity(), head
 

@@ -194,6 +194,19 @@ def linear_of(weight: Tensor, bias: Tensor | None, normalised: bool = False) -> 
 
 
 @torch.no_grad()
+def widened(head: Any, count: int) -> nn.Linear:
+    """A linear head with ``count`` more classes, each with the mean of the others' logits."""
+    if not computes(head, head.weight, head.bias):
+        raise InputError("A class can be added only to a model whose head is linear.")
+
+    def extended(rows: Tensor) -> Tensor:
+        return torch.cat([rows, *[rows.mean(dim=0, keepdim=True)] * count])
+
+    bias = None if head.bias is None else extended(head.bias)
+    return linear_of(extended(head.weight), bias, is_parametrized(head))
+
+
+@torch.no_grad()
 def write_weights(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
     """Change a layer's parameters in place. A layer without a bias gains none."""
     weight = weight.to(layer.weight).reshape(layer.weight.shape)

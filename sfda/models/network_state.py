@@ -11,7 +11,7 @@ from sfda._utils.randomness import seeded
 from sfda.models.architecture import CUSTOM, SMALL_CNN
 from sfda.models.auxiliary import fit_auxiliary_heads
 from sfda.models.folder import load_strictly
-from sfda.models.heads import unwrapped
+from sfda.models.heads import LinearSplit, unwrapped
 from sfda.models.probing import agree, random_images
 from sfda.models.source_model import SOURCE_STATISTICS, SourceModel
 
@@ -36,6 +36,12 @@ def network_state(model: SourceModel) -> NetworkState:
                 f"{share:.2g}), which no plain layer can do. The logits differ. ONNX keeps it."
             ] * bool(share)
     architecture = model.architecture
+    if architecture.new_classes:
+        split = architecture.split
+        is_one_layer = not isinstance(split, LinearSplit) or (split.is_last and split.outputs > 1)
+        if architecture.chosen_classes is not None or not is_one_layer:
+            raise InputError("This network has no place for the added classes. Export it as ONNX.")
+        left_out.append(f"nothing, but with its added classes it has {model.num_classes} outputs.")
     model.head, model.full_head = model.head_for_all_classes(), None
     if architecture.chosen_classes is not None:
         left_out.append(

@@ -26,7 +26,7 @@ from sfda.models.folder import (
     reading_config,
     write_folder,
 )
-from sfda.models.heads import NonlinearHead, computes, linear_of, write_weights
+from sfda.models.heads import NonlinearHead, computes, linear_of, widened, write_weights
 from sfda.models.libraries import with_tag
 from sfda.models.migration import stored_architecture
 from sfda.models.norm import is_norm_layer, replace_batch_norms
@@ -86,6 +86,8 @@ class SourceModel(nn.Module):
         self.register_module("full_head", None)
         if architecture.chosen_classes is not None:
             self._narrow_head(list(architecture.chosen_classes))
+        if architecture.new_classes:
+            self.head = widened(self.head, architecture.new_classes)
         if (outputs := self.head.out_features) != len(class_names):
             raise InputError(
                 f"The head has {outputs} outputs, but {len(class_names)} classes are named."
@@ -267,6 +269,8 @@ class SourceModel(nn.Module):
     @torch.no_grad()
     def with_classes(self, classes: ClassOrder) -> Self:
         """A copy that predicts only among these of the model's classes, in this order."""
+        if self.architecture.new_classes:
+            raise InputError("Classes were added to this model, so none can be left out.")
         rows = class_indices(class_order(classes), self.class_names)
         model, architecture = deepcopy(self), self.architecture
         model.class_names = distinct_names([self.class_names[row] for row in rows])
@@ -276,6 +280,14 @@ class SourceModel(nn.Module):
         model._narrow_head(chosen)
         count = architecture.all_classes or self.num_classes
         model.architecture = replace(architecture, all_classes=count, chosen_classes=chosen)
+        return model
+
+    def with_new_classes(self, names: Sequence[str]) -> Self:
+        """A copy with further classes, which it never predicts until a method has learnt them."""
+        model, count = deepcopy(self), (self.architecture.new_classes or 0) + len(names)
+        model.class_names = distinct_names([*self.class_names, *names])
+        model.head, model.prototypes = widened(model.head, len(names)), None
+        model.architecture = replace(self.architecture, new_classes=count)
         return model
 
     def head_for_all_classes(self) -> nn.Linear | NonlinearHead:

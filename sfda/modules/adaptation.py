@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -17,7 +18,7 @@ from sfda._utils import lightning_internals
 from sfda._utils.errors import InputError, abbreviate
 from sfda.adapter import Adapter
 from sfda.component import Memory
-from sfda.data import ImageLoader, StreamLoader
+from sfda.data import ImageLoader, ImageSet, StreamLoader
 from sfda.losses import Loss, Weighting
 from sfda.method import Crop, Method
 from sfda.models import SourceModel, import_model
@@ -31,6 +32,7 @@ from sfda.modules.driver import StepModule
 from sfda.modules.hyperparameters import NOT_STORED, as_config
 from sfda.predictors import Predictor
 from sfda.pseudo_labelers import PseudoLabeler
+from sfda.types import UNKNOWN
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +99,8 @@ class AdaptationModule(StepModule):
         predictor: Predictor | None = None,
         memories: dict[str, Memory | None] = {},  # noqa: B006
         threshold: float | None = Method.threshold,
+        unknown_share: float | None = Method.unknown_share,
+        guide: str | None = Method.guide,
         norm: NormMode = Method.norm,
         trainable: Part = Method.trainable,
         optimizer: Callable[[Iterable], Optimizer] = Method.optimizer,
@@ -120,6 +124,7 @@ class AdaptationModule(StepModule):
         if at_new_domain not in ("carry_on", "reset"):
             raise InputError(f"at_new_domain must be carry_on or reset, got {at_new_domain!r}.")
         self.score_source, self.resets, self.state = score_source, at_new_domain == "reset", state
+        self._labelled: tuple[ImageSet, list[str]] | None = None
         # The Adapter takes it over. A checkpoint should name each weight once.
         self.unadapted = _own_model(source, {name: given[name] for name in MODEL_OPTIONS})
         is_path = not isinstance(source, SourceModel)
@@ -181,6 +186,7 @@ class AdaptationModule(StepModule):
 
     def adapter_to_fit(self, loader: ImageLoader | None, **placement: Any) -> Adapter:
         offline = self.method.offline or self._has_several_epochs()
+        self._take_labels()
         if self.state and not self.is_fitted:
             self._load_saved_state(**placement)
         if self.is_fitted and self.is_streaming and not offline:
@@ -200,9 +206,8 @@ class AdaptationModule(StepModule):
         if self.state:
             self._load_saved_state()
             return self.adapter
-        options = {
-            name: getattr(self.method, name) for name in ("predictor", "threshold", "memories")
-        }
+        names = "predictor", "threshold", "unknown_share", "guide", "memories"
+        options = {name: getattr(self.method, name) for name in names}
         if self.folder is None:
             return Adapter(self.model, in_place=True, **options)
         return Adapter.load(self.folder, self.model, in_place=True, **options)
@@ -213,6 +218,11 @@ class AdaptationModule(StepModule):
         return self._new_adapter(offline, seed=stored["seed"], num_samples=stored["num_samples"])
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._labelled and not self.trainer.global_step:  # A resumed run has learnt them.
+            images, names = self._labelled
+            for rows in torch.arange(len(images)).split(64):
+                pixels = [images.read(row, self.model.preprocessing.side) for row in rows.tolist()]
+                self.adapter.teach(pixels, [names[row] for row in rows])
         if self.resets and batch_idx and batch_idx == self._domain_batches(batch_idx).start:
             self.adapter.reset()
 
@@ -220,6 +230,18 @@ class AdaptationModule(StepModule):
         super()._drive(adapter)
         if hasattr(self, "unadapted"):
             del self.unadapted
+
+    def _take_labels(self) -> None:
+        """Read the data module's labelled images, and add their new classes to the model."""
+        read = getattr(vars(self.trainer).get("datamodule"), "labelled_images", None)
+        self._labelled = read and read(self.model.class_names)
+        names = self._labelled[1] if self._labelled else []
+        if new := sorted(set(names) - {*self.model.class_names, UNKNOWN}):
+            if self.state or self.is_fitted:
+                raise InputError(
+                    f"A run that carries on cannot gain the classes {abbreviate(new)}. Fit afresh."
+                )
+            self.unadapted = self.model.with_new_classes(new)
 
     def _new_adapter(self, offline: bool, **placement: Any) -> Adapter:
         if self.is_fitted:

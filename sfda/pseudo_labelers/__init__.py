@@ -7,6 +7,7 @@ from sfda.pseudo_labelers.gmm import GMMLabeler
 from sfda.pseudo_labelers.mean_teacher import MeanTeacherLabeler
 from sfda.pseudo_labelers.neighbours import NeighbourLabeler
 from sfda.pseudo_labelers.one_vs_all import OneVsAllLabeler
+from sfda.pseudo_labelers.propagated import PropagatedLabeler
 from sfda.pseudo_labelers.prototype_split import PrototypeSplitLabeler
 from sfda.pseudo_labelers.sampling import SamplingLabeler
 from sfda.pseudo_labelers.simulated import SimulatedLabeler
@@ -21,6 +22,7 @@ __all__ = [
     "MeanTeacherLabeler",
     "NeighbourLabeler",
     "OneVsAllLabeler",
+    "PropagatedLabeler",
     "PrototypeSplitLabeler",
     "PseudoLabeler",
     "SamplingLabeler",

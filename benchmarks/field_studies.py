@@ -1,0 +1,192 @@
+"""What the field suite measures on one pair. Each study yields rows of scores, in percent."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from field_streams import Domain, Stream, score, unadapted
+from torch import Tensor, nn
+
+from sfda import Adapter, presets
+from sfda.labelling.selection import choose
+from sfda.memory import LabelPropagation
+from sfda.propagation import Settings
+from sfda.types import NO_LABEL, UNKNOWN, Activations, Batch, Outputs
+
+Rows = Iterator[dict[str, Any]]
+
+# For each setting, a value that turns its stage off or, where there is none, changes it by far.
+ABLATIONS = {
+    "duplicate_cosine": 1.0, "neighbours": 4, "agreement_weight": 0, "confidence_weight": 0,
+    "temperature": 1, "guide_share": 0, "anchoring": 1, "warm_up": 0, "balancing": 0,
+    "centroid_weight": 0, "presence_weight": 0, "own_weight": 0, "sharpness": 1, "patience": 0,
+}  # fmt: skip
+assert set(ABLATIONS) <= {field.name for field in fields(Settings)}
+
+
+def streams(domain: Domain) -> Rows:
+    """Every kind of stream, with no option, without the guide, and with the unknown share given."""
+    variants = {"no guide": {"guide": None}, "share given": {}}
+    return _online(domain, variants)
+
+
+def ablation(domain: Domain) -> Rows:
+    """Every kind of stream, with one setting changed at a time."""
+    variants: dict[str, dict[str, Any]] = {
+        f"{name} {value}": {"memories": {"evidence": LabelPropagation(**{name: value})}}
+        for name, value in ABLATIONS.items()
+    }
+    return _online(domain, variants)
+
+
+def handover(domain: Domain) -> Rows:
+    """Held-out images, by `auto` with its private state and by the model folder that it leaves."""
+    auto = _auto(domain)
+    for name, stream in _some(domain, "closed", "partial", "open 35%", "long tail", "one class"):
+        _run(auto, stream)
+        with TemporaryDirectory() as folder:
+            auto.save(folder)
+            plain = Adapter.load(folder)
+        held = _held_out(domain, stream)
+        yield _frozen(domain, held, name, "private state", auto)
+        yield _frozen(domain, held, name, "model folder", plain)
+        if name == "partial":
+            labels = domain.held_out.labels
+            is_absent = ~torch.isin(labels, stream.labels) & (labels < domain.model.num_classes)
+            absent = domain.held_out.take(is_absent.nonzero()[:160, 0])
+            yield _frozen(domain, absent, name, "model folder, absent classes", plain)
+
+
+def training(domain: Domain) -> Rows:
+    """Held-out images, by the network that `distil` trains."""
+    config = presets.read_config(presets.find_config("distil"))
+    epochs, batch_size = config["trainer"]["max_epochs"], config["data"]["batch_size"]
+    for name, stream in _some(domain, "closed", "open 35%"):
+        adapter = Adapter.from_preset("distil", domain.model, num_samples=len(stream.labels))
+        _remember_frozen_networks(adapter)
+        for epoch in range(epochs):
+            order = torch.randperm(len(stream.labels), generator=domain.random)
+            for done, ids in enumerate(batches := order.split(batch_size), start=1):
+                progress = (epoch + done / len(batches)) / epochs
+                batch = Batch(stream.images[ids], ids)
+                adapter.adapt(batch, adapter.optimization.optimize, epoch, progress)
+        yield _frozen(domain, _held_out(domain, stream), name, "distil", adapter)
+
+
+def labels(domain: Domain) -> Rows:
+    """The other images of a stream, after a first pass, some labels, and a second pass."""
+    auto, names = _auto(domain), [*domain.model.class_names, UNKNOWN]
+    for name, stream in _some(domain, "closed", "partial", "open 35%"):
+        outputs, first = _run(auto, stream)
+        logits = torch.cat([batch.logits for batch in outputs])
+        yield _row(stream, logits, first, name, "0 labels")
+        embeddings = nn.functional.normalize(torch.cat(list(map(auto.predictor.embed, outputs))))
+        chosen = {f"{count} chosen": choose(embeddings, count) for count in (10, 30, 60)}
+        chosen["30 random"] = torch.randperm(len(logits), generator=domain.random)[:30]
+        chosen["30 chosen, 3 wrong"] = chosen["30 chosen"]
+        for variant, rows in chosen.items():
+            given = stream.labels[rows]
+            for place in range(0, 30, 10) if "wrong" in variant else ():
+                given[place] = stream.labels[stream.labels != given[place]][place]
+            taught = domain.model.preprocessing.crop(stream.images[rows]), [names[i] for i in given]
+            others = stream._replace(labels=stream.labels.index_fill(0, rows, NO_LABEL))
+            yield _row(others, logits, _run(auto, stream, taught)[1], name, variant)
+
+
+def _online(domain: Domain, variants: dict[str, dict[str, Any]]) -> Rows:
+    """The variants differ in no network, so they read the outputs of one Adapter's steps."""
+    auto = _auto(domain)
+    others = {name: Adapter.from_preset("auto", domain.model, **o) for name, o in variants.items()}
+    for name, stream in domain.streams():
+        outputs, predicted = _run(auto, stream)
+        logits = torch.cat([batch.logits for batch in outputs])
+        yield _row(stream, logits, predicted, name, "auto")
+        for variant, other in others.items():
+            other.mark_start()
+            other.reset()
+            if variant == "share given":
+                other.predictor.threshold = auto.predictor.threshold
+                other.predictor.expect_unknown(stream.unknown_share(domain.model.num_classes))
+            found = []
+            for batch in outputs:
+                other.memories["reservoir"].observe(batch)
+                found.append(other.predictor(batch).labels)
+            yield _row(stream, logits, torch.cat(found), name, variant)
+
+
+def _auto(domain: Domain) -> Adapter:
+    adapter = Adapter.from_preset("auto", domain.model)
+    adapter.mark_start()
+    _remember_frozen_networks(adapter)
+    return adapter
+
+
+def _run(adapter: Adapter, stream: Stream, taught: Any = None) -> tuple[list[Outputs], Tensor]:
+    adapter.reset()
+    if taught:
+        adapter.teach(*taught)
+    steps = [
+        adapter.adapt(Batch(stream.images[ids], ids), adapter.optimization.optimize)
+        for ids in torch.arange(len(stream.labels)).split(stream.batch_size)
+    ]
+    return [step.outputs for step in steps], torch.cat([step.prediction.labels for step in steps])
+
+
+def _remember_frozen_networks(adapter: Adapter) -> None:
+    """Streams share most of their images, and a frozen network need see each only once."""
+    memories = [adapter.named_memories.get(name) for name in ("guide", "source")]
+    networks = [memory.network for memory in memories if hasattr(memory, "network")]
+    for network in networks if adapter.plan.trains else [*networks, adapter.model]:
+        network.__class__ = _remembering(network)
+
+
+def _remembering(network: nn.Module) -> type:
+    kind, seen = type(network), {}
+
+    def forward(self: nn.Module, images: Tensor) -> Activations:
+        if self is not network:  # A copy, which may have changed.
+            return kind.forward(self, images)
+        keys = [hash(image.numpy().tobytes()) for image in images]
+        if new := [row for row, key in enumerate(keys) if key not in seen]:
+            for row, *values in zip(new, *kind.forward(self, images[new]), strict=True):
+                seen[keys[row]] = values
+        return Activations(*map(torch.stack, zip(*(seen[key] for key in keys), strict=True)))
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def _some(domain: Domain, *names: str) -> list[tuple[str, Stream]]:
+    return [(name, stream) for name, stream in domain.streams() if name in names]
+
+
+def _held_out(domain: Domain, stream: Stream) -> Stream:
+    """Other images of the stream's classes."""
+    return domain.held_out.take(
+        torch.isin(domain.held_out.labels, stream.labels).nonzero()[:320, 0]
+    )
+
+
+@torch.no_grad()
+def _frozen(domain: Domain, held: Stream, name: str, variant: str, adapter: Adapter) -> dict:
+    batches = domain.model.preprocessing.crop(held.images).split(32)
+    logits = torch.cat([domain.model(images).logits for images in batches])
+    predicted = torch.cat([adapter.predict(images).labels for images in batches])
+    return _row(held, logits, predicted, name, variant)
+
+
+def _row(stream: Stream, logits: Tensor, predicted: Tensor, name: str, variant: str) -> dict:
+    labels, num_classes = stream.labels, logits.shape[1]
+    return {
+        "stream": name,
+        "variant": variant,
+        "unadapted": score(unadapted(logits, labels), labels, num_classes),
+        "score": score(predicted, labels, num_classes),
+        "rejected": 100 * (predicted == num_classes).float().mean().item(),
+    }
+
+
+STUDIES: dict[str, Callable[[Domain], Rows]] = {
+    study.__name__: study for study in (streams, ablation, handover, training, labels)
+}

@@ -1,0 +1,66 @@
+"""Reading what ``auto`` stored in format 1, when it had one view, no guide and other components."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sfda._utils.errors import InputError
+from sfda.memory import Reservoir
+from sfda.models.norm import BatchNorm
+from sfda.predictors import PropagationPredictor
+
+OLD_PREDICTOR, OLD_THRESHOLD = "EvidencePredictor", 0.38
+RESERVOIR = "memories.reservoir."
+
+
+def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
+    """The Adapter options for a folder's components. The default threshold maps to today's."""
+    stored = components["predictor"]["arguments"]["threshold"]
+    threshold = np.interp(stored, [0, OLD_THRESHOLD, 1], [0, PropagationPredictor().threshold, 1])
+    reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
+    predictor = PropagationPredictor(float(threshold))
+    return {"predictor": predictor, "memories": {"reservoir": reservoir}, "guide": None}
+
+
+def reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state of ``reservoir`` with the stored samples, the same for each of its views."""
+    if reservoir.guide.name:
+        raise InputError("This state is of a run without a guide. Load it with guide=None.")
+    state = {key: values.clone() for key, values in reservoir.state_dict().items()}
+    seen = int(stored["_extra_state"][0])
+    size = min(seen, len(stored["logits"]), reservoir.rows)
+    logits, classes = stored["logits"].topk(state["logits"].shape[2])
+    for key, values in {
+        "logits": logits,
+        "classes": classes,
+        "embeddings": stored["embeddings"],
+    }.items():
+        state[key][:size] = values[:size, None]
+    return state | {"_extra_state": torch.tensor([seen, size, 0, seen])}
+
+
+def adapter_state(adapter: nn.Module, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Move the stream's statistics from the student to its copy, and restore the source's."""
+    if f"{RESERVOIR}stamps" not in stored or RESERVOIR + "places" not in adapter.state_dict():
+        return stored
+    state = adapter.state_dict()
+    for key in state:
+        state[key] = stored.get(
+            key.replace("memories.target_statistics.network.", "model."), state[key]
+        )
+    old = {k.removeprefix(RESERVOIR): v for k, v in stored.items() if k.startswith(RESERVOIR)}
+    reservoir: Any = adapter.get_submodule(RESERVOIR[:-1])
+    state |= {RESERVOIR + key: values for key, values in reservoir_state(reservoir, old).items()}
+    if "normalization.source" in stored and reservoir.target is not None:
+        named = adapter.get_submodule("model").named_modules(prefix="model")
+        layers = {name: x for name, x in named if isinstance(x, BatchNorm) and x.spatial}
+        moments = stored["normalization.source"].split(
+            [len(x.running_mean) for x in layers.values()], dim=1
+        )
+        for name, (mean, var) in zip(layers, moments, strict=True):
+            state |= {f"{name}.running_mean": mean, f"{name}.running_var": var}
+        state["memories.target_statistics.normalization._extra_state"] = old["_extra_state"][:1]
+    return state

@@ -1,0 +1,102 @@
+"""A frozen pretrained network that tells which images belong together."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sfda._utils.errors import InputError, check_range
+from sfda.component import DEFAULT_GUIDE, Memory, Task, View
+from sfda.models.libraries import is_named_network, own_preprocessing, with_tag
+from sfda.models.preprocessing import to_unit_range
+from sfda.types import Activations
+
+# The default guide is trained on photographs, and makes nothing of images as small as digits.
+SMALLEST_SIDE = 64
+
+
+class Guide(Memory):
+    """The network that ``--model.guide`` names. It fills the view "guide", which has no logits.
+
+    It knows no classes and shares no errors with the source model, so it is an independent witness
+    of similarity. Its weights are no part of any saved state.
+
+    Args:
+        image_size: The side to which images are resized for it.
+
+    Attributes:
+        name: None if there is no guide, and then there is no view either.
+        width: The number of its features.
+    """
+
+    def __init__(self, image_size: int = 126) -> None:
+        super().__init__()
+        self.image_size = int(check_range("image_size", image_size, 14, 1024))
+
+    def setup(self, task: Task) -> None:
+        preprocessing = task.model.preprocessing
+        is_tiny = preprocessing.image_size and max(preprocessing.shape) < SMALLEST_SIDE
+        self.name, self.width = None, 0
+        if task.guide and not (is_tiny and task.guide == DEFAULT_GUIDE):
+            self.name = with_tag(task.guide)
+            self.network = _Embedder(_load(self.name, self.image_size), self.image_size)
+            self.width = self.network(torch.zeros(1, 3, 1, 1)).features.shape[1]
+            self.views = {"guide": View(self)}
+
+
+class _Embedder(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: nn.Module, image_size: int) -> None:
+        super().__init__()
+        self.backbone, self.image_size = backbone.eval(), image_size
+        for name in ("mean", "std"):
+            values = torch.tensor(own_preprocessing(backbone)[name]).view(3, 1, 1)
+            self.register_buffer(name, values)
+        # Where the CPU has bfloat16, a transformer runs about three times as fast in it.
+        has_bfloat16 = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16")
+        self.dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+        backbone.to(self.dtype)
+        for layer in self.modules():  # As buffers that do not persist, they stay out of every file.
+            for name, tensor in [
+                *layer.named_parameters("", False),
+                *layer.named_buffers("", False),
+            ]:
+                delattr(layer, name)
+                layer.register_buffer(name, tensor.detach(), persistent=False)
+
+    def forward(self, images: Tensor) -> Activations:
+        with torch.autocast(images.device.type, enabled=False):
+            size = self.image_size
+            images = F.interpolate(to_unit_range(images), size, mode="bilinear", antialias=True)
+            features = self.backbone(((images - self.mean) / self.std).to(self.dtype)).float()
+        return Activations(features[:, :0], features, features)
+
+
+def _load(name: str, image_size: int) -> nn.Module:
+    """A timm name, a timm model's folder, or a file with the weights of the default guide."""
+    import timm
+
+    options: dict[str, Any] = {"pretrained": True, "num_classes": 0}
+    try:
+        if Path(name).is_dir():
+            source = f"local-dir:{name}"
+            config = json.loads(Path(name, "config.json").read_bytes())["pretrained_cfg"]
+        elif Path(name).is_file() or is_named_network(name):
+            source = DEFAULT_GUIDE if Path(name).is_file() else name
+            config = vars(timm.get_pretrained_cfg(source))
+            options |= {} if source == name else {"pretrained_cfg_overlay": {"file": name}}
+        else:
+            raise FileNotFoundError("it is neither a file nor a timm model")
+        options |= {"img_size": image_size} if config.get("fixed_input_size") else {}
+        return timm.create_model(source, **options)
+    except Exception as error:  # The hub's client has its own kinds of error.
+        cause = str(error).strip().partition("\n")[0][:120]
+        raise InputError(
+            f"Could not get the guide {name} ({cause}). Give --model.guide another timm name, a "
+            f"timm model's folder, a file with the weights of {DEFAULT_GUIDE}, or null for none."
+        ) from error

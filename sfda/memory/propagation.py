@@ -1,0 +1,37 @@
+"""Label propagation over the reservoir."""
+
+from typing import Any
+
+from sfda.component import Memory, Task
+from sfda.memory.reservoir import Reservoir
+from sfda.propagation import Neighbourhood, Settings, Solution
+
+
+class LabelPropagation(Memory):
+    """Spreads the source model's soft labels over a k-nearest-neighbour graph of the "reservoir".
+
+    A shifted classifier is noisy on single images, but images of a class still lie together. This
+    memory has no state of its own: its solution is a function of the reservoir's samples.
+
+    Args:
+        **settings: The fields of :class:`sfda.propagation.Settings`.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = Settings(**settings)
+        self._solved: tuple[object, Solution] | None = None
+
+    def setup(self, task: Task) -> None:
+        self.reservoir, self.num_classes = task.memory("reservoir", Reservoir), task.num_classes
+
+    @property
+    def solution(self) -> Solution | None:
+        """None until the reservoir holds a sample."""
+        if not self.reservoir.size:
+            return None
+        key = self.reservoir.edition, self.reservoir.labels.device
+        if self._solved is None or self._solved[0] != key:
+            neighbourhood = Neighbourhood.of(self.reservoir.samples, self.settings)
+            self._solved = key, Solution.of(neighbourhood, self.num_classes, self.settings)
+        return self._solved[1]

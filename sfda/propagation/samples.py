@@ -1,0 +1,24 @@
+"""What label propagation knows about images."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+Rows = Tensor | slice | list[int]
+
+
+class Samples(NamedTuple):
+    """n images, as V views of the source model and the guide saw them."""
+
+    logits: Tensor  # (n, V, likeliest), falling
+    classes: Tensor  # (n, V, likeliest): whose logits they are
+    embeddings: Tensor  # (n, V, embedding_dim)
+    guide_features: Tensor  # (n, width), which is 0 without a guide
+    labels: Tensor  # (n,) in 0..K where the user gave one, else NO_LABEL
+
+    def take(self, rows: Rows) -> "Samples":
+        return Samples(*(values[rows] for values in self))
+
+    def put(self, rows: Rows, other: "Samples") -> None:
+        for values, new in zip(self, other, strict=True):
+            values[rows] = new
