@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sfda._utils.process import keep_freed_memory as keep_freed_memory
     from sfda.adapter import Adapter as Adapter
     from sfda.component import View as View
-    from sfda.engine.wiring import set_up as set_up
+    from sfda.engine.registry import set_up as set_up
     from sfda.models import SourceModel as SourceModel
     from sfda.modules import AdaptationModule as AdaptationModule
     from sfda.modules import SourceTrainingModule as SourceTrainingModule
@@ -30,7 +30,7 @@ _HOMES = {
     "SourceTrainingModule": "modules",
     "View": "component",
     "keep_freed_memory": "_utils.process",
-    "set_up": "engine.wiring",
+    "set_up": "engine.registry",
 }
 __all__ = list(_HOMES)
 

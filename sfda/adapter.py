@@ -28,8 +28,8 @@ from sfda.engine.inputs import Images, label_indices, resized_batch
 from sfda.engine.objective import Objective
 from sfda.engine.optimization import Optimization
 from sfda.engine.plan import Plan
+from sfda.engine.registry import MemoryRegistry
 from sfda.engine.runner import Runner, running
-from sfda.engine.wiring import Wiring
 from sfda.method import Method
 from sfda.models import SourceModel
 from sfda.models.folder import load_strictly, read_config
@@ -190,7 +190,7 @@ class Adapter(Counting):
         due = ("once", "every_epoch") if epoch == 0 else ("every_epoch",)
         return [component for component in self.components if component.surveys in due]
 
-    def look_over(self, batches: Iterable[Batch]) -> list[Tensor]:
+    def full_dataset_pass(self, batches: Iterable[Batch]) -> list[Tensor]:
         """Make the full-dataset pass, over batches in the order of the ids.
 
         Returns:
@@ -206,7 +206,7 @@ class Adapter(Counting):
 
     @torch.no_grad()
     def survey(self, found: Iterable[Tensor], epoch: int, progress: float) -> None:
-        """Hand what ``look_over`` found to the components that asked for it."""
+        """Hand what ``full_dataset_pass`` found to the components that asked for it."""
         device = self.model.device
         parts = [part.to(device).nan_to_num(0, 0, 0) for part in found]
         rng = SampleRng(self.seed, epoch, torch.arange(len(parts[0])))
@@ -336,14 +336,14 @@ class Adapter(Counting):
                 self.predictor.threshold = 1.0
 
         offline = method.offline and bool(num_samples)
-        wiring = Wiring(model, method.memories, num_samples, offline, method.guide)
-        wiring.set_up(self)
-        wiring.add_unasked()
-        self.memories.update(wiring.memories)
-        surveys = wiring.offline or any(part.surveys != "never" for part in components_in(self))
+        registry = MemoryRegistry(model, method.memories, num_samples, offline, method.guide)
+        registry.set_up(self)
+        registry.add_unasked()
+        self.memories.update(registry.memories)
+        surveys = registry.offline or any(part.surveys != "never" for part in components_in(self))
         self.baseline = baseline_for(method, self.predictor, surveys) if score_source else None
         if self.baseline:
-            self.memories.update(wiring.set_up(self.baseline))
+            self.memories.update(registry.set_up(self.baseline))
         self.components = components_in(self)
         roles = self.pseudo_labeler, self.losses, self.predictor
         self.plan = Plan(model, self.normalization, self.components, *roles)

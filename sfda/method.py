@@ -23,6 +23,12 @@ def nesterov_sgd(params: Iterable[Any]) -> Optimizer:
     return torch.optim.SGD(params, momentum=0.9, nesterov=True)
 
 
+def check_part_name(name: str) -> None:
+    """Refuse a name that torch cannot give a loss term, a weighting or a memory."""
+    if not isinstance(name, str) or not name or "." in name or hasattr(torch.nn.ModuleDict(), name):
+        raise InputError(f"A component cannot be called {name!r}. Choose another name.")
+
+
 @dataclass
 class Method:
     """The options of ``Adapter``, of ``AdaptationModule`` and of ``--model``.
@@ -78,6 +84,8 @@ class Method:
     def __post_init__(self) -> None:
         if not isinstance(self.loss, dict):
             self.loss = {"main": self.loss}
+        for name in (*self.loss, *self.weightings):
+            check_part_name(name)
         check_range("lr", self.lr)
         check_range("backbone_lr_scale", self.backbone_lr_scale)
         if self.threshold is not None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from sfda._utils.randomness import seeded
 from sfda.adapter import Adapter
 from sfda.component import Component, Memory, Task
-from sfda.engine.wiring import set_up
+from sfda.engine.registry import set_up
 from sfda.losses import CrossEntropyLoss, Loss, Weighting
 from sfda.models import Architecture, SourceModel
 from sfda.predictors import Predictor
@@ -148,7 +148,7 @@ def _adapter(make: Make, logit_scale: float = 5.0, selects: bool = True, **optio
     )
     with torch.no_grad():  # Away from any copy, so that a pull towards one has a gradient.
         adapter.model.get_parameter("bottleneck.0.weight").mul_(1.1)
-    adapter.survey(adapter.look_over(_batches()), epoch=0, progress=0.0)
+    adapter.survey(adapter.full_dataset_pass(_batches()), epoch=0, progress=0.0)
     return adapter
 
 

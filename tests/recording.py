@@ -1,6 +1,7 @@
 """A tiny generated task, on which each published preset's outputs were recorded with sfda 0.1.0.
 
-`python tests/recording.py` writes tests/recorded/ anew with whichever sfda it imports.
+`python tests/recording.py` writes tests/recorded/ anew. Do that only for a change that is meant to
+alter a published method's results.
 """
 
 import json
@@ -57,7 +58,7 @@ def run(preset):
     batches = [Batch(images[ids], ids, labels[ids]) for ids in torch.arange(SIZE).split(BATCH)]
     for epoch in range(2):
         if adapter.surveyors(epoch):
-            adapter.survey(adapter.look_over(batches), epoch, epoch / 2)
+            adapter.survey(adapter.full_dataset_pass(batches), epoch, epoch / 2)
         steps = [
             adapter.adapt(batch, adapter.optimization.optimize, epoch, (epoch + done / 3) / 2)
             for done, batch in enumerate(batches, 1)
@@ -102,7 +103,7 @@ def train():
 
 if __name__ == "__main__":
     save_file(train().state_dict(), FOLDER / "network.safetensors")
-    names = [name for name in presets.method_names() if name not in ("auto", "distil", "source")]
+    names = [name for name in json.loads((FOLDER / "outputs.json").read_text()) if " " not in name]
     outputs = {name: run(name) for name in names}
     adapter = stream_adapter()
     adapter.step(target()[0][:BATCH])

@@ -133,7 +133,7 @@ def test_model_folder_holds_nothing_per_image(preset, tmp_path):
         model.feature_mean = torch.zeros(12)
         adapter = Adapter.from_preset(preset, model, num_samples=len(rows))
         batch = Batch(adapter.as_batch(IMAGES[rows]).images, torch.arange(len(rows)), LABELS[rows])
-        adapter.survey(adapter.look_over([batch]), 0, 0.0)
+        adapter.survey(adapter.full_dataset_pass([batch]), 0, 0.0)
         features = adapter.adapt(batch, adapter.optimization.optimize).outputs.features
         adapter.save(folder)
         stored = load_file(folder / "model.safetensors")

@@ -19,7 +19,7 @@ from sklearn.mixture import GaussianMixture
 from sfda import Adapter, InputError, Outputs, PseudoLabels, SourceModel, losses, presets
 from sfda.cli.run import Run
 from sfda.data import Augmentation
-from sfda.engine.wiring import Wiring
+from sfda.engine.registry import MemoryRegistry
 from sfda.memory import ClassCount, FeatureBank, SourcePull, class_count, neighbours
 from sfda.memory.clustering import k_means, two_means_boundary
 from sfda.models import Architecture
@@ -38,7 +38,7 @@ def head(seed=0, classes=K):
 def set_up(component, seed=0, classes=K, offline=True, **memories):
     weights = SimpleNamespace(weight=head(seed, classes))
     model = SimpleNamespace(num_classes=classes, feature_dim=D, head=weights)
-    Wiring(model, memories, N, offline).set_up(component)
+    MemoryRegistry(model, memories, N, offline).set_up(component)
     return component
 
 

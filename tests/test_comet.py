@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sfda import Adapter, InputError, Outputs, PseudoLabels
-from sfda.engine.wiring import Wiring
+from sfda.engine.registry import MemoryRegistry
 from sfda.losses import ContrastiveLoss, CrossEntropyLoss, EntropySeparationLoss
 from sfda.memory import MovingAveragePrototypes, RunningMeanPrototypes, SourcePrototypes
 from sfda.models import Architecture, SourceModel
@@ -21,7 +21,7 @@ def set_up(component, prototypes, /, **memories):
     names = list("abcdef")[: len(prototypes)]
     model = SourceModel.create(Architecture("small_cnn", len(prototypes[0])), names, 8)
     model.prototypes = torch.tensor(prototypes)
-    Wiring(model, memories, None, False).set_up(component)
+    MemoryRegistry(model, memories, None, False).set_up(component)
     return component
 
 

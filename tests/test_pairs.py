@@ -36,7 +36,7 @@ def test_labeler_makes_a_finite_update_with_every_loss(labeler):
     for loss in LOSSES:
         options = {"pseudo_labeler": labeler(), "loss": loss(), "offline": True}
         adapter = Adapter(make_model(), num_samples=24, **options)
-        adapter.survey(adapter.look_over([batch]), epoch=0, progress=0.0)
+        adapter.survey(adapter.full_dataset_pass([batch]), epoch=0, progress=0.0)
         updates[loss.__name__] = adapter.adapt(batch, adapter.optimization.optimize).update
     assert updates == dict.fromkeys(updates, "made")
 

@@ -304,6 +304,7 @@ def test_mixed_precision_stays_in_the_backbone(model, images):
         ({"pseudo_labeler": Scripted(weights=-1.0)}, "weights of at least 0"),
         ({"pseudo_labeler": Scripted(weights=torch.nan)}, "weights of at least 0"),
         ({"loss": CrossEntropyLoss}, "instance of a Loss"),
+        ({"loss": {"keys": CrossEntropyLoss()}}, "cannot be called 'keys'"),
         ({"norm": "eval"}, "norm must be one of"),
         ({"optimizer": lambda groups: torch.optim.Adam(groups, lr=0.5)}, "model's `lr` option"),
         (

@@ -341,8 +341,10 @@ def test_shards_that_start_at_once_train_each_source_model_once(source_images, t
 def test_runs_share_a_frozen_pass_only_where_it_is_the_same(
     source_images, target_images, monkeypatch
 ):
-    passes, look_over = [], Adapter.look_over
-    monkeypatch.setattr(Adapter, "look_over", lambda *args: passes.append(1) or look_over(*args))
+    passes, full_dataset_pass = [], Adapter.full_dataset_pass
+    monkeypatch.setattr(
+        Adapter, "full_dataset_pass", lambda *args: passes.append(1) or full_dataset_pass(*args)
+    )
     oracle = {"config": "simulated_ce", "grid": {"model.pseudo_labeler.quantity": [0.3, 0.7]}}
     shifts = {"all": {}, "few": {"data.classes": ["ant", "bee"]}}
     file = write_sweep(

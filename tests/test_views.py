@@ -66,7 +66,7 @@ def test_foreign_network_runs_once_in_each_kind_of_pass(model):
     )
     adapter = Adapter(model, num_samples=12, predictor=predictor, pseudo_labeler=labeler).train()
     batch = adapter.as_batch(IMAGES)
-    adapter.survey(adapter.look_over([batch]), 0, 0.0)
+    adapter.survey(adapter.full_dataset_pass([batch]), 0, 0.0)
     passes = surveyed[0], adapt(adapter).outputs, adapter.infer(batch).outputs
     assert [set(outputs.views) for outputs in passes] == [
         {"colour", "clean"},

@@ -12,19 +12,19 @@ class Objective(nn.ModuleDict):
     """Named loss terms."""
 
     @property
-    def terms(self) -> list[Loss]:
+    def loss_terms(self) -> list[Loss]:
         return [term for term in self.values() if isinstance(term, Loss)]
 
     @property
     def selected_only(self) -> bool:
         """Whether every term learns from the selected samples alone."""
-        return all(term.rows == "selected" for term in self.terms)
+        return all(term.rows == "selected" for term in self.loss_terms)
 
     def has_signal(self, pseudo: PseudoLabels, num_classes: int) -> bool:
         """If not, the update is skipped: even a zero loss would move weights, through momentum."""
-        if not (self.terms and all(term.is_due() for term in self.terms)):
+        if not (self.loss_terms and all(term.is_due() for term in self.loss_terms)):
             return False
-        if any(term.needs_known for term in self.terms):
+        if any(term.needs_known for term in self.loss_terms):
             return bool(pseudo.known(num_classes).any())
         return not self.selected_only or bool(pseudo.selected.any())
 

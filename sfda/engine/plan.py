@@ -41,9 +41,9 @@ class Plan:
         predictor: Predictor,
     ) -> None:
         self.model, self.normalization, self.labeler = model, normalization, labeler
-        self.trains = bool(objective.terms)
+        self.trains = bool(objective.loss_terms)
         self.selected_only = objective.selected_only and not needs_batch(model)
-        self.trains_clean_view = any(term.trains_plain_view for term in objective.terms)
+        self.trains_clean_view = any(term.trains_plain_view for term in objective.loss_terms)
         self.reads_images = any(component.reads_images for component in components)
         self.tracking: list[Normalization] = []
         self._untracked_batch = Normalization("batch")

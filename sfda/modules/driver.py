@@ -241,7 +241,7 @@ class StepModule(LightningModule):
         adapter = self.adapter
 
         def run() -> list[Tensor]:
-            return adapter.look_over(batch.to(self.device) for batch in loader.in_order())
+            return adapter.full_dataset_pass(batch.to(self.device) for batch in loader.in_order())
 
         # A fingerprint covers neither custom code nor other networks, and ranks must pass together.
         unsure = self.model.architecture.backbone == CUSTOM or adapter.plan.survey_views

@@ -10,7 +10,7 @@ from sfda._utils.errors import InputError
 from sfda._utils.randomness import seeded
 from sfda.adapter import Adapter
 from sfda.data import ImageLoader
-from sfda.engine.wiring import Wiring
+from sfda.engine.registry import MemoryRegistry
 from sfda.losses import CrossEntropyLoss
 from sfda.memory import RunningMeanPrototypes
 from sfda.models import Architecture, SourceModel
@@ -96,7 +96,7 @@ class SourceTrainingModule(StepModule):
         super().on_train_epoch_end()
         if self.save_prototypes and self.run_ends:
             means, labeler = RunningMeanPrototypes(), TrueLabeler()
-            Wiring(self.model, {}, None, False).set_up(means)
+            MemoryRegistry(self.model, {}, None, False).set_up(means)
             means.to(self.device)
             features = []
             for step in self.frozen_pass(self.trainer.train_dataloader):  # type: ignore[arg-type]

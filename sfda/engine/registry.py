@@ -9,6 +9,7 @@ from torch import nn
 from sfda._utils.errors import InputError
 from sfda.component import M, Memory, Task, View, components_in
 from sfda.memory.networks import NetworkCopy
+from sfda.method import check_part_name
 from sfda.models import SourceModel
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ BUILT_IN_NAMES |= {"class_count", "subspaces", "reservoir", "evidence"}
 BUILT_IN_NAMES |= {"images", "key_queue", "teacher_bank", "prototype_split", "unknown_prototypes"}
 
 
-class Wiring:
+class MemoryRegistry:
     """Sets components up. A memory is built only if a component asks for it, or it acts alone."""
 
     def __init__(
@@ -71,6 +72,7 @@ class Wiring:
 
     def _memory(self, name: str, kind: type[M], default: Callable[[], M] | None = None) -> M:
         if name not in self.memories:
+            check_part_name(name)
             new = self.configured[name] if name in self.configured else (default or kind)()
             self.set_up(new)
             if name in ("teacher", "source") and isinstance(new, NetworkCopy):
@@ -94,7 +96,7 @@ def set_up(components: nn.Module, model: SourceModel, **memories: Memory) -> nn.
     Returns:
         The memories that they share. It is yours to hold them, and to call their hooks.
     """
-    wiring = Wiring(model, memories)
-    wiring.set_up(components)
-    wiring.add_unasked()
-    return nn.ModuleDict(wiring.memories)
+    registry = MemoryRegistry(model, memories)
+    registry.set_up(components)
+    registry.add_unasked()
+    return nn.ModuleDict(registry.memories)
