@@ -43,6 +43,7 @@ nav:
   - Results:
       - suite.md
       - baselines.md
+      - rivals.md
       - study.md
       - speed.md
       - reproducing.md

@@ -116,6 +116,11 @@ def readme():
     return ["runs/adapted/report.html", "runs/new/predictions.csv"]
 
 
+def rivals():
+    baselines()
+    return ["runs/rotta/predictions.csv"]
+
+
 def demo_files():
     return ["runs/demo/demo.png", "runs/mine/results.json"]
 
@@ -132,6 +137,7 @@ PAGES = {
     "docs/labels.md": labels,
     "docs/lightning.md": lightning,
     "docs/outputs.md": outputs,
+    "docs/rivals.md": rivals,
     "docs/your-model.md": your_model,
     "docs/your-data.md": your_data,
 }

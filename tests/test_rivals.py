@@ -10,9 +10,10 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import load_images
+from helpers import load_images, weights
 from hypothesis import given
 from hypothesis import strategies as st
+from test_auto import guide_folder  # noqa: F401
 from test_baselines import Mirror, fixed_model_and_batches
 from torch.distributions import MultivariateNormal, kl_divergence
 
@@ -22,6 +23,7 @@ from sfda.data import Augmentation, CropAndJitter, PatchShuffle
 from sfda.memory import ImageBank, PeriodicTeacher, UnknownPrototypes
 from sfda.memory.prototype_split import otsu_threshold
 from sfda.predictors import LaplacianPredictor
+from sfda.pseudo_labelers import CoLearnLabeler
 from sfda.reporting.run_folder import flatten
 from sfda.testing import prepared
 
@@ -120,6 +122,16 @@ def test_lame_ends_at_a_fixed_point_of_its_equation(seed, size):
     np.testing.assert_allclose(found, expected / expected.sum(axis=1, keepdims=True), atol=1e-3)
     predictor.after_step(None)
     assert torch.equal(predictor(outputs).probs, outputs.probs)
+
+
+def test_lame_with_nearest_neighbours_listens_to_those_alone():
+    logits = torch.tensor([[9.0, 0.0], [0.0, 0.5], [0.0, 9.0], [0.0, 9.0]])
+    outputs = Outputs.of(logits, at_angles(0.0, 10, 30, 35).features)
+    predictor = LaplacianPredictor(1, neighbours=1, affinity="knn")
+    predictor.observe(outputs)
+    assert predictor(outputs).probs[1, 0].item() == pytest.approx(
+        1 / (1 + math.exp(-0.5)), abs=1e-3
+    )
 
 
 def test_image_bank_stays_balanced_and_keeps_the_images_of_its_ids():
@@ -272,9 +284,38 @@ def test_owttt_moves_the_statistics_as_torch_does_on_the_accepted_images(model, 
         Adapter.from_preset("owttt", model)
 
 
+@given(seeds)
+def test_colearn_keeps_matching_or_confident_labels(seed):
+    outputs, guide = Outputs.of(2 * normal(seed, 30, 4)), Outputs.of(normal(seed + 1, 30, 5))
+    pseudo = CoLearnLabeler(temperature=0.3).label_all(outputs.with_views(guide=guide))
+    points = [np.append(g, 1) / np.linalg.norm(np.append(g, 1)) for g in guide.features.numpy()]
+    centres = [np.average(points, axis=0, weights=column) for column in outputs.probs.T.numpy()]
+    for row, (point, own) in enumerate(zip(points, outputs.probs.numpy(), strict=True)):
+        guided = np.exp([point @ centre / np.linalg.norm(centre) / 0.3 for centre in centres])
+        branches = [own, guided / guided.sum()]
+        sure = [probs for probs in branches if probs.max() > 0.5]
+        voted = {probs.argmax() for probs in sure or branches}
+        assert pseudo.selected[row] == (len(voted) == 1)
+        assert pseudo.labels[row].item() in voted
+
+
+def test_colearn_trains_the_backbone_alone_with_a_guide_or_without(fit, model, guide_folder):  # noqa: F811
+    options = {"trainer.max_epochs": 2, "report": False}
+    assert fit("plain", "colearn", **options)["guide"] is None
+    options["model.guide"] = guide_folder
+    assert fit("guided", "colearn", **options)["guide"] == str(guide_folder)
+    plain, guided = weights("plain"), weights("guided")
+    for name, start in model.named_parameters("model"):
+        frozen = not name.startswith("model.backbone")
+        assert torch.equal(guided[name], start) == torch.equal(guided[name], plain[name]) == frozen
+
+
 SGD = {"optimizer.class_path": "torch.optim.SGD", "optimizer.momentum": 0.9}
 PINNED = {
-    "lame": {"predictor.neighbours": 5, "predictor.threshold": 1, "norm": "frozen"},
+    "lame": {
+        "predictor.neighbours": 5, "predictor.affinity": "rbf", "predictor.threshold": 1,
+        "norm": "frozen",
+    },
     "rotta": {
         "replay.norm_rate": 0.05, "teacher.momentum": 0.999, "teacher.period": 64,
         "images.capacity": 64, "optimizer.class_path": "torch.optim.Adam", "lr": 1e-3,
@@ -297,6 +338,12 @@ PINNED = {
         "clustering.weight": 0.05, "clustering.temperature": 0.1, "prototype_split.window": 512,
         "unknown_prototypes.capacity": 100, "lr": 1e-3, "backbone_lr_scale": 1, "batch_size": 128,
         "trainable": "features", "norm": "frozen",
+    },
+    "colearn": SGD | {
+        "optimizer.momentum": 0, "pseudo_labeler.min_confidence": 0.5, "decay.factor": 0.1,
+        "pseudo_labeler.temperature": 0.01, "decay.after": pytest.approx(10 / 15, abs=1e-5),
+        "ce.view.num_ops": 2, "ce.view.magnitude": 9, "lr": 0.01, "backbone_lr_scale": 1,
+        "trainable": "backbone", "crop": "random", "batch_size": 50, "max_epochs": 15,
     },
 }  # fmt: skip
 

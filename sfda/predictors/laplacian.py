@@ -1,14 +1,19 @@
 """LAME's correction of a batch's predictions."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda._utils.errors import check_range
+from sfda._utils.errors import check_choice, check_range
+from sfda.memory.neighbours import nearest_others
 from sfda.models import SourceModel
 from sfda.predictors.base import decide
 from sfda.predictors.entropy import EntropyPredictor
 from sfda.types import Outputs, Prediction
+
+Affinity = Literal["rbf", "knn"]
 
 MOST_ITERATIONS = 100
 
@@ -27,6 +32,7 @@ class LaplacianPredictor(EntropyPredictor):
     Args:
         threshold: The highest entropy that still gets a class; 1 never rejects.
         neighbours: k, which counts the image itself.
+        affinity: With "knn", W_ij is 1 for the k nearest other images instead, and 0 elsewhere.
 
     Example:
         >>> predictor = LaplacianPredictor(threshold=1)
@@ -36,9 +42,12 @@ class LaplacianPredictor(EntropyPredictor):
         [0, 0]
     """
 
-    def __init__(self, threshold: float = 0.5, neighbours: int = 5) -> None:
+    def __init__(
+        self, threshold: float = 0.5, neighbours: int = 5, affinity: Affinity = "rbf"
+    ) -> None:
         super().__init__(threshold)
-        self.neighbours = int(check_range("neighbours", neighbours, 1))
+        check_choice("affinity", affinity, Affinity)
+        self.neighbours, self.affinity = int(check_range("neighbours", neighbours, 1)), affinity
         self._corrected: Tensor | None = None  # Never outlives a step.
 
     def observe(self, outputs: Outputs) -> None:
@@ -59,6 +68,9 @@ class LaplacianPredictor(EntropyPredictor):
 
     def _affinity(self, features: Tensor) -> Tensor:
         unit = F.normalize(features, dim=1)
+        if self.affinity == "knn":
+            nearest = nearest_others(unit, unit, self.neighbours)
+            return unit.new_zeros(len(unit), len(unit)).scatter_(1, nearest, 1)
         # Through a matrix product, the distance between equal features would be rounding noise.
         distances = torch.cdist(unit, unit, compute_mode="donot_use_mm_for_euclid_dist")
         width = distances.kthvalue(min(self.neighbours, len(unit)), dim=1).values.mean()

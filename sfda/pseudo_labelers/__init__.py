@@ -2,6 +2,7 @@
 
 from sfda.pseudo_labelers.base import PseudoLabeler
 from sfda.pseudo_labelers.centroid import CentroidLabeler
+from sfda.pseudo_labelers.co_learn import CoLearnLabeler
 from sfda.pseudo_labelers.decomposition import DecompositionLabeler
 from sfda.pseudo_labelers.gmm import GMMLabeler
 from sfda.pseudo_labelers.mean_teacher import MeanTeacherLabeler
@@ -17,6 +18,7 @@ from sfda.pseudo_labelers.whole_set import WholeSetLabeler
 
 __all__ = [
     "CentroidLabeler",
+    "CoLearnLabeler",
     "DecompositionLabeler",
     "GMMLabeler",
     "MeanTeacherLabeler",
