@@ -89,7 +89,7 @@ def labels(domain: Domain) -> Rows:
         for variant, rows in chosen.items():
             given = stream.labels[rows]
             for place in range(0, 30, 10) if "wrong" in variant else ():
-                given[place] = stream.labels[stream.labels != given[place]][place]
+                given[place] = domain.pool.labels[domain.pool.labels != given[place]][place]
             taught = domain.model.preprocessing.crop(stream.images[rows]), [names[i] for i in given]
             others = stream._replace(labels=stream.labels.index_fill(0, rows, NO_LABEL))
             yield _row(others, logits, _run(auto, stream, taught)[1], name, variant)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sfda._utils.errors import InputError
-from sfda.memory import Reservoir
+from sfda.memory import LabelPropagation, Reservoir
 from sfda.models.norm import BatchNorm
 from sfda.predictors import PropagationPredictor
 
@@ -22,7 +22,8 @@ def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     threshold = np.interp(stored, [0, OLD_THRESHOLD, 1], [0, PropagationPredictor().threshold, 1])
     reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
     predictor = PropagationPredictor(float(threshold))
-    return {"predictor": predictor, "memories": {"reservoir": reservoir}, "guide": None}
+    memories = {"reservoir": reservoir, "evidence": LabelPropagation(patience=0)}
+    return {"predictor": predictor, "memories": memories, "guide": None}
 
 
 def reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

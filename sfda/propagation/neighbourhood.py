@@ -1,12 +1,13 @@
 """The first stages: from samples to a graph of distinct images."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from sfda.propagation.graph import Graph
+from sfda.propagation.graph import Graph, link_weight
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
 from sfda.propagation.similarity import directions, distinct, duplicate_threshold, unit_embeddings
@@ -62,6 +63,11 @@ class Neighbourhood:
         points = _points(spaces, centres, shares)
         found = weights, trust, centres, shares, points, cosines, graph, spread.relu()
         return cls(nodes, duplicate, *found)
+
+    @cached_property
+    def low_degree(self) -> Tensor:
+        """The total weight of the links that nine in ten nodes ask for, at least."""
+        return link_weight(self.cosines.gather(1, self.graph.neighbours)).sum(dim=1).quantile(0.1)
 
     def nearest(self, samples: Samples) -> tuple[Tensor, Tensor]:
         """The cosines and the indices (batch, k) of the nodes nearest to other images."""

@@ -25,7 +25,6 @@ class Settings:
         sharpness: The power by which centroids and seeds favour a class's surest members.
         patience: Among n nodes, unknown scores are scaled by n / (n + patience).
         label_anchoring: How far a labelled image holds to its label, in mean degrees.
-        label_reach: With m labels, ``anchoring`` is divided by 1 + m·label_reach.
     """
 
     duplicate_cosine: float = 0.86
@@ -43,7 +42,6 @@ class Settings:
     sharpness: float = 5.0
     patience: float = 40.0
     label_anchoring: float = 10.0
-    label_reach: float = 0.2
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -45,7 +45,6 @@ class Solution:
         soft = soft_labels(nodes, near.view_weights, num_classes, settings.temperature)[:, classes]
         soft[is_known] = (nodes.labels[is_known, None] == classes).float()
         anchor = degree * settings.anchoring * (1 + (settings.warm_up / size) ** 2)
-        anchor = anchor / (1 + settings.label_reach * is_labelled.sum())
         smooth = near.graph.smoother(anchor + is_labelled * degree * settings.label_anchoring)
         probs = smooth(soft).clamp(min=TINY)
         labelled = smooth(torch.stack([is_known, is_unknown], dim=1).float())
@@ -88,8 +87,8 @@ class Solution:
 
         # An image that resembles no node may be the first of its class, so it keeps its own label.
         own = soft_labels(samples, near.view_weights, self.num_classes, settings.temperature)
-        pull = torch.where(is_node, 1, degree / (degree + self.anchor))
-        attached = torch.where(is_node, 1, (2 * degree / near.graph.mean_degree).clamp(max=1))
+        attached = torch.where(is_node, 1, (degree / near.low_degree).clamp(max=1) ** 2)
+        pull = torch.where(is_node, 1, attached * degree / (degree + self.anchor))
         balanced = own.lerp(self._widen(probs), pull).clamp(min=TINY).log()
         balanced = (balanced + attached * self._widen(self.balance[None])).log_softmax(dim=1)
         affinity = attached * self._widen(affinity, affinity.amin(dim=1, keepdim=True))
