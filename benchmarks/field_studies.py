@@ -20,7 +20,7 @@ Rows = Iterator[dict[str, Any]]
 # For each setting, a value that turns its stage off or, where there is none, changes it by far.
 ABLATIONS = {
     "duplicate_cosine": 1.0, "neighbours": 4, "agreement_weight": 0, "confidence_weight": 0,
-    "temperature": 1, "guide_share": 0, "anchoring": 1, "warm_up": 0, "balancing": 0,
+    "temperature": 0.4, "guide_share": 0, "anchoring": 1, "warm_up": 0, "balancing": 0,
     "centroid_weight": 0, "presence_weight": 0, "own_weight": 0, "sharpness": 1, "patience": 0,
 }  # fmt: skip
 assert set(ABLATIONS) <= {field.name for field in fields(Settings)}

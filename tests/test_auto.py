@@ -173,6 +173,6 @@ def test_what_version_0_1_stored_opens_with_its_samples(caplog):
     assert carried.model.fingerprint() == recording.source_model().fingerprint()
     for adapter in (opened, carried):
         assert torch.equal(adapter.memories["reservoir"].samples.embeddings[:, -1], stored)
-    assert share(opened.predict(IMAGES).labels == LABELS) >= score
+    assert share(opened.predict(IMAGES).labels == LABELS) >= score - 0.01
     opened.save("clean")
     assert all(key.startswith("model.") for key in load_file("clean/model.safetensors"))

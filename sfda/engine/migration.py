@@ -1,5 +1,6 @@
 """Reading what ``auto`` stored in format 1, when it had one view, no guide and other components."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,9 +50,7 @@ def adapter_state(adapter: nn.Module, stored: Mapping[str, Tensor]) -> Mapping[s
         return stored
     state = adapter.state_dict()
     for key in state:
-        state[key] = stored.get(
-            key.replace("memories.target_statistics.network.", "model."), state[key]
-        )
+        state[key] = stored.get(re.sub(r"memories\.\w+\.network\.", "model.", key), state[key])
     old = {k.removeprefix(RESERVOIR): v for k, v in stored.items() if k.startswith(RESERVOIR)}
     reservoir: Any = adapter.get_submodule(RESERVOIR[:-1])
     state |= {RESERVOIR + key: values for key, values in reservoir_state(reservoir, old).items()}

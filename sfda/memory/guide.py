@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sfda._utils.errors import InputError, check_range
 from sfda.component import DEFAULT_GUIDE, Memory, Task, View
+from sfda.models import SourceModel
 from sfda.models.libraries import is_named_network, own_preprocessing, with_tag
 from sfda.models.preprocessing import to_unit_range
 from sfda.types import Activations
@@ -37,14 +38,16 @@ class Guide(Memory):
         self.image_size = int(check_range("image_size", image_size, 14, 1024))
 
     def setup(self, task: Task) -> None:
-        preprocessing = task.model.preprocessing
-        is_tiny = preprocessing.image_size and max(preprocessing.shape) < SMALLEST_SIDE
         self.name, self.width = None, 0
-        if task.guide and not (is_tiny and task.guide == DEFAULT_GUIDE):
+        if task.guide and not (is_digit_sized(task.model) and task.guide == DEFAULT_GUIDE):
             self.name = with_tag(task.guide)
             self.network = _Embedder(_load(self.name, self.image_size), self.image_size)
             self.width = self.network(torch.zeros(1, 3, 1, 1)).features.shape[1]
             self.views = {"guide": View(self)}
+
+
+def is_digit_sized(model: SourceModel) -> bool:
+    return bool(model.preprocessing.image_size) and max(model.preprocessing.shape) < SMALLEST_SIDE
 
 
 class _Embedder(nn.Module):
@@ -58,7 +61,7 @@ class _Embedder(nn.Module):
             values = torch.tensor(own_preprocessing(backbone)[name]).view(3, 1, 1)
             self.register_buffer(name, values)
         # Where the CPU has bfloat16, a transformer runs about three times as fast in it.
-        has_bfloat16 = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16")
+        has_bfloat16 = vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16")
         self.dtype = torch.bfloat16 if has_bfloat16 else torch.float32
         backbone.to(self.dtype)
         for layer in self.modules():  # As buffers that do not persist, they stay out of every file.

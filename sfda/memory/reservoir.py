@@ -6,8 +6,8 @@ from torch import Tensor
 from sfda._utils.counting import Counting
 from sfda._utils.errors import InputError, check_range
 from sfda.component import Memory, Task, View
-from sfda.memory.guide import Guide
-from sfda.memory.networks import FrozenSource, TargetStatistics
+from sfda.memory.guide import Guide, is_digit_sized
+from sfda.memory.networks import FrozenSource, NetworkCopy, TargetStatistics
 from sfda.propagation import Samples
 from sfda.types import NO_LABEL, Outputs
 
@@ -65,11 +65,13 @@ class Reservoir(Memory, Counting):
         if self.target_statistics and TargetStatistics.apply_to(task.model):
             self.target = task.memory("target_statistics", TargetStatistics)
             views["target_statistics"] = View(self.target, norm="running")
+            if is_digit_sized(task.model):  # Here no guide helps, and a pass costs little.
+                views["tapered"] = View(task.memory("tapered", NetworkCopy), norm="tapered")
         self.views = views
         wanted = min(max(SAMPLES_PER_CLASS * task.num_classes, FEWEST_SAMPLES), MOST_SAMPLES)
         self.rows = int(self.capacity or wanted)
         self.register_buffer("places", torch.zeros(int(self.refresh * self.rows), dtype=torch.long))
-        rows, count = self.rows + len(self.places), 1 + (self.target is not None)
+        rows, count = self.rows + len(self.places), len(views) + (not task.offline)
         scored = rows, count, min(task.num_classes, MOST_CLASSES)
         empty = Samples(
             torch.zeros(scored),

@@ -35,7 +35,7 @@ class PropagationPredictor(Predictor):
 
     threshold: float
 
-    def __init__(self, threshold: float = 0.56, head_penalty: float = 0.03) -> None:
+    def __init__(self, threshold: float = 0.62, head_penalty: float = 0.01) -> None:
         super().__init__()
         self.threshold = check_range("threshold", threshold, 0, 1)
         self.head_penalty = positive("head_penalty", head_penalty)
@@ -70,10 +70,8 @@ class PropagationPredictor(Predictor):
         solution, target = self.propagation.solution, self.propagation.reservoir.target
         if solution is None or len(solution.probs) < FEWEST_IMAGES:
             return model, EntropyPredictor(1.0)
-        nodes, view = (
-            solution.neighbourhood.nodes,
-            int(solution.neighbourhood.view_weights.argmax()),
-        )
+        nodes, weights = solution.neighbourhood.nodes, solution.neighbourhood.view_weights
+        view = int(weights[:2].argmax())  # No plain network can give the third, tapered view.
         model = deepcopy(target.network if target and view else model)
         classes, scores = solution.of_nodes
         rejected = scores > self._threshold(solution)

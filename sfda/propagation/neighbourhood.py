@@ -11,7 +11,7 @@ from sfda.propagation.graph import Graph, link_weight
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
 from sfda.propagation.similarity import directions, distinct, duplicate_threshold, unit_embeddings
-from sfda.propagation.trust import guide_trust, view_weights
+from sfda.propagation.trust import guide_trust, view_temperatures, view_weights
 from sfda.types import NO_LABEL
 
 
@@ -22,6 +22,7 @@ class Neighbourhood:
     nodes: Samples
     duplicate: Tensor  # (): the cosine above which two images are one
     view_weights: Tensor  # (V,)
+    temperatures: Tensor  # (V,)
     guide_trust: Tensor  # () in [0, 1]
     centres: list[Tensor]  # The mean embedding in each space: the views', then the guide's
     shares: Tensor  # Each space's share in the similarity
@@ -61,8 +62,8 @@ class Neighbourhood:
         covariances = each[-1].gather(1, ends) * lengths[:, None] * lengths[ends]
         spread = graph.mean_over_links((cosines.gather(1, ends) / 2).lerp(covariances, trust))
         points = _points(spaces, centres, shares)
-        found = weights, trust, centres, shares, points, cosines, graph, spread.relu()
-        return cls(nodes, duplicate, *found)
+        found = trust, centres, shares, points, cosines, graph, spread.relu()
+        return cls(nodes, duplicate, weights, view_temperatures(nodes, settings), *found)
 
     @cached_property
     def low_degree(self) -> Tensor:

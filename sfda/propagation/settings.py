@@ -14,7 +14,7 @@ class Settings:
         neighbours: The most links that a node asks for. Among n nodes it asks for 1 + 0.4·√n.
         agreement_weight: How much a view gains by agreeing along the guide's links.
         confidence_weight: How much a view gains by its mean top probability.
-        temperature: Of the softmax that turns logits into soft labels.
+        temperature: Of the soft labels, times the root of a view's median top logit above its mean.
         guide_share: The share in the similarity of a guide that is fully trusted.
         anchoring: How far a node holds to its own soft label, in mean degrees.
         warm_up: Below about this many nodes, smoothing fades.
@@ -31,16 +31,16 @@ class Settings:
     neighbours: int = 10
     agreement_weight: float = 6.0
     confidence_weight: float = 13.0
-    temperature: float = 2.0
+    temperature: float = 1.0
     guide_share: float = 0.8
     anchoring: float = 0.06
     warm_up: float = 24.0
     balancing: float = 2.7
     centroid_weight: float = 5.5
-    presence_weight: float = 0.55
-    own_weight: float = 0.35
+    presence_weight: float = 0.65
+    own_weight: float = 0.5
     sharpness: float = 5.0
-    patience: float = 40.0
+    patience: float = 25.0
     label_anchoring: float = 10.0
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from sfda.propagation.graph import link_weight
 from sfda.propagation.neighbourhood import Neighbourhood
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
-from sfda.propagation.support import above_chance, seed_support
+from sfda.propagation.support import above_chance, seed_support, unknown_score
 from sfda.propagation.trust import soft_labels
 from sfda.types import NO_LABEL
 
@@ -33,6 +33,7 @@ class Solution:
     balance: Tensor  # (C,): the logarithms of the factors that normalise the class masses
     affinity: Tensor  # (n, C): what centroids and the presence of classes add to log-probabilities
     support: Tensor  # (n, C)
+    best: Tensor  # (2,): the 90th percentiles of the nodes' support and margin
 
     @classmethod
     def of(cls, near: Neighbourhood, num_classes: int, settings: Settings) -> Self:
@@ -42,7 +43,7 @@ class Solution:
         is_labelled, is_unknown = nodes.labels != NO_LABEL, nodes.labels == num_classes
         is_known = is_labelled & ~is_unknown
         classes = torch.cat([nodes.classes[:, :, :2].flatten(), nodes.labels[is_known]]).unique()
-        soft = soft_labels(nodes, near.view_weights, num_classes, settings.temperature)[:, classes]
+        soft = soft_labels(nodes, near.view_weights, near.temperatures, num_classes)[:, classes]
         soft[is_known] = (nodes.labels[is_known, None] == classes).float()
         anchor = degree * settings.anchoring * (1 + (settings.warm_up / size) ** 2)
         smooth = near.graph.smoother(anchor + is_labelled * degree * settings.label_anchoring)
@@ -64,8 +65,11 @@ class Solution:
             final = _posterior(balanced + affinity, soft, labelled[:, :1], settings)
 
         # A second propagation tells how well the surest members of its class support each node.
-        support = seed_support(balanced.exp(), final.argmax(dim=1), smooth, settings.sharpness)
-        found = classes, anchor, probs, labelled, balance, affinity, support
+        margins, winners = above_chance(balanced.exp(), len(classes)), final.argmax(dim=1)
+        support = seed_support(margins, winners, smooth, settings.sharpness)
+        own = torch.stack([support, margins])[:, torch.arange(size), winners]
+        best = own.quantile(0.9, dim=1).clamp(min=1e-3)
+        found = classes, anchor, probs, labelled, balance, affinity, support, best
         return cls(near, num_classes, settings, *found)
 
     def predict(self, samples: Samples) -> tuple[Tensor, Tensor]:
@@ -86,7 +90,7 @@ class Solution:
         )
 
         # An image that resembles no node may be the first of its class, so it keeps its own label.
-        own = soft_labels(samples, near.view_weights, self.num_classes, settings.temperature)
+        own = soft_labels(samples, near.view_weights, near.temperatures, self.num_classes)
         attached = torch.where(is_node, 1, (degree / near.low_degree).clamp(max=1) ** 2)
         pull = torch.where(is_node, 1, attached * degree / (degree + self.anchor))
         balanced = own.lerp(self._widen(probs), pull).clamp(min=TINY).log()
@@ -95,9 +99,11 @@ class Solution:
         final = _posterior(balanced + affinity, own, labelled[:, :1], settings)
 
         confidence, classes = final.max(dim=1, keepdim=True)
-        evidence = confidence + self._widen(support).gather(1, classes)
-        evidence += above_chance(balanced.gather(1, classes).exp(), len(self.classes))
-        score = (1 - evidence[:, 0] / 3) / (1 + settings.patience / len(near.points))
+        margin = above_chance(balanced.gather(1, classes).exp(), len(self.classes))
+        score = unknown_score(
+            self._widen(support).gather(1, classes), margin, confidence, self.best
+        )
+        score = score[:, 0] / (1 + settings.patience / len(near.points))
         return final, (score * (1 - labelled.sum(dim=1)) + labelled[:, 1]).clamp(0, 1)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,16 +12,26 @@ def above_chance(probs: Tensor, num_present: int) -> Tensor:
 
 
 def seed_support(
-    probs: Tensor, classes: Tensor, smooth: Callable[[Tensor], Tensor], sharpness: float
+    margins: Tensor, classes: Tensor, smooth: Callable[[Tensor], Tensor], sharpness: float
 ) -> Tensor:
-    """Propagate again, from each class's surest members alone: (n, K), from 0 to 1.
+    """Propagate again, from each class's surest members alone: (n, C).
 
-    A cluster that merely resembles a class has no such seed, and so gets little support. Only the
-    better half of the classes sets the standard for 1, since the others may be absent.
+    A cluster that merely resembles a class holds no such seed, and so gets little support.
     """
-    members = F.one_hot(classes, probs.shape[1])
-    confidence = members * above_chance(probs, probs.shape[1])
-    seeds = confidence * (confidence / confidence.amax(dim=0).clamp(min=1e-3)) ** sharpness
-    support = smooth(seeds)
-    standard = support.amax(dim=0).topk(max(1, len(torch.unique(classes)) // 2)).values.mean()
-    return (support / standard.clamp(min=1e-9)).clamp(0, 1).sqrt()
+    own = margins * F.one_hot(classes, margins.shape[1])
+    seeds = own * (own / own.amax(dim=0).clamp(min=1e-3)) ** sharpness
+    return smooth(seeds).relu().sqrt()
+
+
+def unknown_score(support: Tensor, margin: Tensor, confidence: Tensor, best: Tensor) -> Tensor:
+    """1 − (3·s/S + 3·m/√M + c) / 7, with each ratio at most 1.
+
+    ``best`` holds S and M, the support and the margin of the stream's best images. A model that is
+    unsure of the whole domain thus keeps these, and yet rejects more than a sure one.
+
+    >>> import torch
+    >>> unknown_score(*torch.tensor([0.4, 0.25, 0.5]), best=torch.tensor([0.8, 0.25]))
+    tensor(0.5000)
+    """
+    relative = (support / best[0]).clamp(max=1) + (margin / best[1].sqrt()).clamp(max=1)
+    return 1 - (3 * relative + confidence) / 7

@@ -25,9 +25,17 @@ def guide_trust(samples: Samples, weights: Tensor, guide: Graph, own: Graph) -> 
     return (ratio / ENOUGH_AGREEMENT).clamp(0, 1) ** 2
 
 
-def soft_labels(samples: Samples, weights: Tensor, num_classes: int, temperature: float) -> Tensor:
+def view_temperatures(samples: Samples, settings: Settings) -> Tensor:
+    """Grows with the root of a view's median lead, so that soft and sharp models compare: (V,)."""
+    leads = samples.logits[:, :, 0] - samples.logits.mean(dim=2)
+    return settings.temperature * leads.quantile(0.5, dim=0).clamp(min=1e-2).sqrt()
+
+
+def soft_labels(
+    samples: Samples, weights: Tensor, temperatures: Tensor, num_classes: int
+) -> Tensor:
     """The weighted mean of the views' probabilities: (n, K)."""
-    probs = (samples.logits / temperature).softmax(dim=2) * weights[:, None]
+    probs = (samples.logits / temperatures[:, None]).softmax(dim=2) * weights[:, None]
     total = probs.new_zeros(len(probs), num_classes)
     for view in range(len(weights)):  # At once, a GPU would add in no fixed order.
         total.scatter_add_(1, samples.classes[:, view], probs[:, view])
