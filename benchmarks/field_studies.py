@@ -22,6 +22,7 @@ ABLATIONS = {
     "duplicate_cosine": 1.0, "neighbours": 4, "agreement_weight": 0, "confidence_weight": 0,
     "temperature": 0.4, "guide_share": 0, "anchoring": 1, "warm_up": 0, "balancing": 0,
     "centroid_weight": 0, "presence_weight": 0, "own_weight": 0, "sharpness": 1, "patience": 0,
+    "foreign_entropy": 1, "least_homophily": 0,
 }  # fmt: skip
 assert set(ABLATIONS) <= {field.name for field in fields(Settings)}
 

@@ -155,10 +155,11 @@ def test_labels_teach_a_new_class_that_the_model_folder_keeps():
     with pytest.raises(InputError, match="does not learn from labels"):
         Adapter(recording.source_model()).teach(IMAGES[:1], ["a"])
     adapter = auto(recording.source_model().with_new_classes(["e"]), unknown_share=0)
-    adapter.teach(IMAGES[:24], ["abcde"[label] for label in LABELS[:24]])
-    assert share((stream(adapter, IMAGES[24:]) == 4)[~KNOWN[24:]]) > 0.8
+    images = torch.where(KNOWN[:, None, None, None], IMAGES, IMAGES // 4)  # The new class is dark.
+    adapter.teach(images[:24], ["abcde"[label] for label in LABELS[:24]])
+    assert share((stream(adapter, images[24:]) == 4) == ~KNOWN[24:]) > 0.95
     adapter.save("model")
-    names = Adapter.load("model", network=recording.network()).predict(IMAGES[~KNOWN]).names
+    names = Adapter.load("model", network=recording.network()).predict(images[~KNOWN]).names
     assert names.count("e") > 0.8 * len(names)
 
 

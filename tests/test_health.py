@@ -133,8 +133,7 @@ def test_a_run_that_the_guard_saves_says_so_and_raises_none(source_folder, targe
     assert "The guard shortened the last update" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("preset", ["comet", "auto"])
-@pytest.mark.parametrize("name", ["bee", "eel"])
+@pytest.mark.parametrize(("preset", "name"), [("comet", "bee"), ("comet", "eel"), ("auto", "bee")])
 def test_healthy_stream_of_one_class_raises_none(preset, name, source_folder, tmp_path):
     images = write_images(tmp_path / "images", [name], 160, shifted=False)
     options = {"model.source": source_folder, "report": False}

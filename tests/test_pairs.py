@@ -15,7 +15,14 @@ from sfda.types import Batch
 LABELERS, LOSSES = (
     [k for k in discover() if issubclass(k, base)] for base in (PseudoLabeler, Loss)
 )
-READS_ALL = ("CentroidLabeler", "DecompositionLabeler", "OneVsAllLabeler", "SimulatedLabeler")
+READS_ALL = (
+    "CentroidLabeler",
+    "CoLearnLabeler",
+    "DecompositionLabeler",
+    "OneVsAllLabeler",
+    "SimulatedLabeler",
+)
+READS_MEAN_TEACHER = ("MeanTeacherLabeler", "NeighbourLabeler")
 REFUSALS = dict.fromkeys(READS_ALL, "reads all images") | {"TrueLabeler": "needs labelled images"}
 
 
@@ -25,6 +32,8 @@ def make_model():
         model = SourceModel.create(architecture, list("abc"), image_size=8)
         model.get_parameter("bottleneck.0.weight").mul_(30)
         model.head.weight.mul_(10)  # Sure enough that every labeler selects something.
+        model.prototypes, model.feature_mean = model.head.weight.detach(), torch.zeros(16)
+        model.feature_covariance = torch.eye(16)
     return model
 
 
@@ -35,6 +44,10 @@ def test_labeler_makes_a_finite_update_with_every_loss(labeler):
     updates = {}
     for loss in LOSSES:
         options = {"pseudo_labeler": labeler(), "loss": loss(), "offline": True}
+        if loss.__name__ == "ReplayLoss" and labeler.__name__ in READS_MEAN_TEACHER:
+            with pytest.raises(InputError, match="must be a PeriodicTeacher"):
+                Adapter(make_model(), num_samples=24, **options)
+            continue
         adapter = Adapter(make_model(), num_samples=24, **options)
         adapter.survey(adapter.full_dataset_pass([batch]), epoch=0, progress=0.0)
         updates[loss.__name__] = adapter.adapt(batch, adapter.optimization.optimize).update

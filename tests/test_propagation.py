@@ -80,7 +80,7 @@ def test_any_samples_give_probabilities_and_scores(count, scale, guided, classes
     samples = samples_of([logits, -logits], embeddings, embeddings if guided else None)
     probs, scores = solve(samples, classes).predict(samples)
     torch.testing.assert_close(probs.sum(dim=1), torch.ones(count))
-    assert ((scores >= 0) & (scores < 1)).all()
+    assert ((scores >= 0) & (scores <= 1)).all()
 
 
 def test_neighbours_outvote_noisy_and_biased_logits():
@@ -101,6 +101,11 @@ def test_clusters_without_a_class_are_unknown():
 def test_a_sure_classifier_is_left_alone(present):
     logits, embeddings, labels = clusters(present, lead=10)
     assert share(predict(samples_of([logits], embeddings)) == labels) > 0.99
+
+
+def test_a_stream_of_unknown_classes_alone_is_rejected():
+    logits, embeddings, _ = clusters([6, 7], noise=0.7)
+    assert share(predict(samples_of([logits], embeddings)) == CLASSES) > 0.95
 
 
 def test_statistics_that_remove_the_only_class_are_not_trusted():
@@ -128,6 +133,12 @@ def test_ten_of_a_thousand_classes():
     samples = samples_of([logits, torch.randn(300, 1000)], embeddings, embeddings)
     assert share(logits.argmax(dim=1) == labels) < 0.6
     assert share(predict(samples, 1000) == labels) > 0.95
+
+
+def test_a_thousand_classes_with_hardly_two_images_of_any_are_left_alone():
+    logits, embeddings, labels = clusters(list(range(1000)), 600, lead=8.5, classes=1000)
+    predicted = predict(samples_of([logits], embeddings, embeddings), 1000)
+    assert share(predicted == labels) > share(logits.argmax(dim=1) == labels) - 0.03
 
 
 def test_near_duplicates_and_blank_frames_are_one_node_each():

@@ -36,6 +36,11 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
         console.print(note)
     for note in caveats(results):
         console.print(note, style="yellow")
+    if results.get("preset") == "auto" and results["protocol"] != "frozen":
+        console.print(
+            "model/ is a plain network with a part of this gain. Predict with the run folder for "
+            "all of it, or train the network with --config distil to hand on more."
+        )
     if results["health"]["alarm"]:
         console.print(alarm_line(results["health"]), ADVICE, style="bold red")
     console.print(f"Results are in {folder}")

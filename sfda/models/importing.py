@@ -25,7 +25,7 @@ from sfda.models.libraries import (
 )
 from sfda.models.preprocessing import Preprocessing, checked_size, with_given
 from sfda.models.research_checkpoints import SHOT_FILES, Parts, parts_in, read_shot
-from sfda.models.source_model import SourceModel
+from sfda.models.source_model import SOURCE_STATISTICS, SourceModel
 from sfda.models.state_dicts import load_foreign, state_dict_in
 from sfda.models.weights import read_checkpoint
 from sfda.models.wrapping import split_network, stated_fields
@@ -154,7 +154,8 @@ def _small_cnn(
     bias, is_normed = find("bottleneck.0.bias"), find("head.weight") is None
     architecture = Architecture(SMALL_CNN, 0 if bias is None else len(bias), is_normed)
     model = _by_recipe(architecture, names, given)
-    model.prototypes = find("prototypes")
+    for name in SOURCE_STATISTICS:
+        setattr(model, name, find(name))
     load_foreign(model, content, file, choice)
     return model
 

@@ -35,8 +35,12 @@ class Graph(NamedTuple):
         """The weighted mean of (n, k) values, one for each link."""
         return (self.weights * values).sum() / self.weights.sum()
 
+    def homophily(self, labels: Tensor) -> Tensor:
+        """The share of links whose ends have the same label."""
+        return self.mean_over_links(labels[self.neighbours] == labels[:, None])
+
     def agreement(self, labels: Tensor) -> Tensor:
-        """The share of links whose ends have the same label, above chance, like Cohen's κ.
+        """The homophily above chance, like Cohen's κ.
 
         The denominator stays above 0, so labels that are all the same score 0.
 
@@ -44,9 +48,8 @@ class Graph(NamedTuple):
         >>> [round(pairs.agreement(torch.tensor(x)).item(), 2) for x in ([5, 5, 7, 7], [5] * 4)]
         [0.71, 0.0]
         """
-        observed = self.mean_over_links(labels[self.neighbours] == labels[:, None])
         chance = (labels.unique(return_counts=True)[1] / len(labels)).square().sum()
-        return (observed - chance) / (1.2 - chance)
+        return (self.homophily(labels) - chance) / (1.2 - chance)
 
     def smoother(self, anchors: Tensor) -> Callable[[Tensor], Tensor]:
         """The map from Y to the Q that stays near it and varies little along the links.

@@ -18,13 +18,17 @@ class Settings:
         guide_share: The share in the similarity of a guide that is fully trusted.
         anchoring: How far a node holds to its own soft label, in mean degrees.
         warm_up: Below about this many nodes, smoothing fades.
+        least_homophily: Smoothing and rejection fade if fewer links than this join equal classes.
         balancing: The strength of class mass normalisation.
         centroid_weight: The weight of an image's cosine to a class's centroid.
         presence_weight: The weight of a class's share and peak, which are low if it is absent.
         own_weight: The weight of an image's own soft label.
         sharpness: The power by which centroids and seeds favour a class's surest members.
         patience: Among n nodes, unknown scores are scaled by n / (n + patience).
+        foreign_entropy: A stream is foreign if the source model's mean entropy is above this,
+        foreign_agreement: and every view's agreement along the links is below this.
         label_anchoring: How far a labelled image holds to its label, in mean degrees.
+        label_reach: Labels alone decide for a node that has this share of its value from them.
     """
 
     duplicate_cosine: float = 0.86
@@ -35,16 +39,20 @@ class Settings:
     guide_share: float = 0.8
     anchoring: float = 0.06
     warm_up: float = 24.0
+    least_homophily: float = 0.3
     balancing: float = 2.7
     centroid_weight: float = 5.5
     presence_weight: float = 0.65
     own_weight: float = 0.5
     sharpness: float = 5.0
     patience: float = 25.0
+    foreign_entropy: float = 0.6
+    foreign_agreement: float = 0.22
     label_anchoring: float = 10.0
+    label_reach: float = 0.5
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             check_range(name, value, 0, 1 if name in ("duplicate_cosine", "guide_share") else 1e3)
-        for name in ("neighbours", "temperature", "anchoring", "sharpness", "label_anchoring"):
+        for name in ("neighbours", "temperature", "anchoring", "sharpness", "label_reach"):
             positive(name, getattr(self, name))

@@ -13,8 +13,8 @@ from sfda.propagation.neighbourhood import Neighbourhood
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
 from sfda.propagation.support import above_chance, seed_support, unknown_score
-from sfda.propagation.trust import soft_labels
-from sfda.types import NO_LABEL
+from sfda.propagation.trust import graph_trust, is_foreign, soft_labels
+from sfda.types import NO_LABEL, normalized_entropy
 
 TINY = 1e-7
 
@@ -34,6 +34,8 @@ class Solution:
     affinity: Tensor  # (n, C): what centroids and the presence of classes add to log-probabilities
     support: Tensor  # (n, C)
     best: Tensor  # (2,): the 90th percentiles of the nodes' support and margin
+    readiness: Tensor  # (): the factor on unknown scores, below 1 while the graph tells little
+    is_foreign: Tensor  # ()
 
     @classmethod
     def of(cls, near: Neighbourhood, num_classes: int, settings: Settings) -> Self:
@@ -45,10 +47,12 @@ class Solution:
         classes = torch.cat([nodes.classes[:, :, :2].flatten(), nodes.labels[is_known]]).unique()
         soft = soft_labels(nodes, near.view_weights, near.temperatures, num_classes)[:, classes]
         soft[is_known] = (nodes.labels[is_known, None] == classes).float()
-        anchor = degree * settings.anchoring * (1 + (settings.warm_up / size) ** 2)
+        trust = graph_trust(nodes, near.graph, settings)
+        anchor = degree * settings.anchoring * (trust**-4 + (settings.warm_up / size) ** 2)
         smooth = near.graph.smoother(anchor + is_labelled * degree * settings.label_anchoring)
         probs = smooth(soft).clamp(min=TINY)
         labelled = smooth(torch.stack([is_known, is_unknown], dim=1).float())
+        labelled /= labelled.sum(dim=1, keepdim=True).clamp(min=settings.label_reach)
 
         # Class mass normalisation undoes the model's bias, as far as there are several clusters.
         mass = probs.sum(dim=0) + 1
@@ -70,7 +74,8 @@ class Solution:
         own = torch.stack([support, margins])[:, torch.arange(size), winners]
         best = own.quantile(0.9, dim=1).clamp(min=1e-3)
         found = classes, anchor, probs, labelled, balance, affinity, support, best
-        return cls(near, num_classes, settings, *found)
+        caution = trust / (1 + settings.patience / size), is_foreign(nodes, near.graph, settings)
+        return cls(near, num_classes, settings, *found, *caution)
 
     def predict(self, samples: Samples) -> tuple[Tensor, Tensor]:
         """Give the class probabilities (batch, K) and the unknown scores (batch,).
@@ -103,7 +108,9 @@ class Solution:
         score = unknown_score(
             self._widen(support).gather(1, classes), margin, confidence, self.best
         )
-        score = score[:, 0] / (1 + settings.patience / len(near.points))
+        score = score[:, 0] * self.readiness
+        # Scores are relative to the best images, which in a foreign stream are unknown too.
+        score += (1 - score) * self.is_foreign * normalized_entropy(samples.logits[:, 0])
         return final, (score * (1 - labelled.sum(dim=1)) + labelled[:, 1]).clamp(0, 1)
 
     @cached_property

@@ -9,7 +9,7 @@ from PIL import Image
 
 from sfda._utils.errors import InputError
 from sfda.data import ImageSet
-from sfda.labelling.selection import kmeans
+from sfda.memory.sampled_clustering import cluster_points
 from sfda.metrics import PerClassAccuracy
 from sfda.reporting.record import Record
 from sfda.types import NO_LABEL, UNKNOWN
@@ -116,7 +116,7 @@ class Breakdown:
         if len(rows) <= GALLERY_ROW:
             return []  # The gallery shows them all.
         points = self.record.columns["embeddings"][torch.tensor(self.ids)[rows]].cpu()
-        centres, assignment = kmeans(points, min(MOST_CLUSTERS, math.isqrt(len(rows) // 3)))
+        centres, assignment = cluster_points(points, min(MOST_CLUSTERS, math.isqrt(len(rows) // 3)))
         # In blocks, since a long stream's points would be large in float32.
         blocks = zip(points.split(4096), assignment.split(4096), strict=True)
         distances = torch.cat([(block - centres[own]).norm(dim=1) for block, own in blocks])
