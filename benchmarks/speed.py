@@ -36,7 +36,8 @@ from sfda.pseudo_labelers import MeanTeacherLabeler, SimulatedLabeler
 PASSES = {
     "source_only": (1, 0),
     "bn": (1, 0),
-    "auto": (1, 0),
+    "auto": (2, 0),  # Without its guide.
+    "distil": (3, 1),
     "comet": (1.5, 1),
     "simulated_ce@0.5": (0.5, 0.5),
     "simulated_contrastive": (0, 2),

@@ -38,6 +38,15 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold a mapping, such as `model: {{lr: 0.001}}`.")
+    return _migrated(config)
+
+
+def _migrated(config: dict[str, Any]) -> dict[str, Any]:
+    """A run of auto from 0.1.0 names components that today's have replaced. It had no guide."""
+    if "sfda.predictors.EvidencePredictor" in str(config.get("model")):
+        old, new = config["model"], read_config(find_config(DEFAULT))["model"]
+        new["memories"]["reservoir"] = old.get("memories", {}).get("reservoir")
+        old |= new | {"norm": "frozen", "guide": None}
     return config
 
 

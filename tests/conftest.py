@@ -1,3 +1,4 @@
+import json
 import os
 
 # Before torch and wandb load: tests run side by side, and nothing may reach a server.
@@ -5,8 +6,11 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTI
 os.environ.update({f"WANDB__DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")})
 
 import pytest
+import timm
+import torch
 from helpers import SOURCE_CLASSES, TARGET_CLASSES, run, write_images
 from hypothesis import settings
+from safetensors.torch import save_file
 
 from sfda.models import SourceModel
 
@@ -55,3 +59,14 @@ def fit(source_folder, target_images):
 @pytest.fixture
 def model(source_folder):
     return SourceModel.load(source_folder)
+
+
+@pytest.fixture(scope="session")
+def guide_folder(tmp_path_factory):
+    """A tiny untrained network, laid out as timm's hub does."""
+    torch.manual_seed(0)
+    folder, network = tmp_path_factory.mktemp("guide"), timm.create_model("test_resnet")
+    save_file(network.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -23,6 +23,8 @@ def run_preset(preset, source, images, out, **placement):
         options |= {"model.backbone": "small_cnn", "model.image_size": 16, "model.lr": 1e-3}
     else:
         options |= {"model.source": source, "data.holdout_path": images}
+    if preset == "auto" and Path("guide").exists():
+        options["model.guide"] = "guide"
     if preset == "distil":  # Adam would blow the rounding of a zero gradient up to a whole step.
         options["model.optimizer"] = "torch.optim.SGD"
     return run("fit", images, Path(out) / preset, preset, **options)

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import recording
-import timm
 import torch
 from helpers import predictions, run
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from sfda import Adapter, InputError, SourceModel
 from sfda._utils.randomness import SampleRng
@@ -33,16 +32,6 @@ def auto(model=None, **options):
 
 def stream(adapter, images, batch_size=64):
     return torch.cat([adapter.step(batch).labels for batch in images.split(batch_size)])
-
-
-@pytest.fixture(scope="module")
-def guide_folder(tmp_path_factory):
-    """A tiny untrained network, laid out as timm's hub does."""
-    folder, network = tmp_path_factory.mktemp("guide"), timm.create_model("test_resnet")
-    save_file(network.state_dict(), folder / "model.safetensors")
-    config = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.mark.parametrize("batch_size", [1, 64])

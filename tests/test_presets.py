@@ -10,9 +10,9 @@ from sfda.modules import datamodule
 
 @pytest.mark.parametrize("preset", ADAPTATION_PRESETS)
 def test_preset_answers_each_image_once_and_never_reads_labels(
-    preset, source_folder, target_images, monkeypatch
+    preset, source_folder, target_images, guide_folder, monkeypatch
 ):
-    options = {"model.source": source_folder} | short_run(preset)
+    options = {"model.source": source_folder, "model.guide": guide_folder} | short_run(preset)
     results = run("fit", target_images, "labelled", preset, **options)
     images = find_images(target_images)
     rows = predictions("labelled")

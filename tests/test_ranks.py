@@ -37,7 +37,10 @@ def launch(size, nodes, *args):
         pytest.param(2, 2, marks=pytest.mark.slow),
     ],
 )
-def test_presets_and_gradients_equal_one_process(size, nodes, source_folder, target_images):
+def test_presets_and_gradients_equal_one_process(
+    size, nodes, source_folder, target_images, guide_folder
+):
+    Path("guide").symlink_to(guide_folder)
     launch(size, nodes, "cpu", source_folder, target_images, "several")
     for norm in ("frozen", "batch", "running"):
         expected = several_ranks.comet_gradients(source_folder, target_images, norm, Ranks())

@@ -56,7 +56,9 @@ def arguments(source_folder, target_images):
 
 
 @pytest.mark.parametrize("preset", presets.method_names())
-def test_run_resumes_after_every_second_batch(preset, arguments):
+def test_run_resumes_after_every_second_batch(preset, arguments, guide_folder):
+    if preset != "source":
+        arguments = partial(arguments, **{"model.guide": guide_folder})
     attempt(arguments("whole", preset))
     statuses = []
     while 0 not in statuses:  # Four batches an epoch, so it stops in mid-epoch and between epochs.

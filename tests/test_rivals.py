@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from helpers import load_images, weights
 from hypothesis import given
 from hypothesis import strategies as st
-from test_auto import guide_folder  # noqa: F401
 from test_baselines import Mirror, fixed_model_and_batches
 from torch.distributions import MultivariateNormal, kl_divergence
 
@@ -299,7 +298,7 @@ def test_colearn_keeps_matching_or_confident_labels(seed):
         assert pseudo.labels[row].item() in voted
 
 
-def test_colearn_trains_the_backbone_alone_with_a_guide_or_without(fit, model, guide_folder):  # noqa: F811
+def test_colearn_trains_the_backbone_alone_with_a_guide_or_without(fit, model, guide_folder):
     options = {"trainer.max_epochs": 2, "report": False}
     assert fit("plain", "colearn", **options)["guide"] is None
     options["model.guide"] = guide_folder

@@ -1,4 +1,4 @@
-# `auto` with one part changed at a time, on the three pairs that its settings were chosen on.
+# `auto` with one part changed at a time, on the small suite's pairs that it was tuned on.
 tasks: small_suite
 only: webcam-amazon|photo-cartoon|mnist-mnistm
 seeds: [0, 1, 2]
@@ -6,15 +6,12 @@ settings:
   model.score_source: false  # The first row has it.
 variants:
   source_only: {config: source_only}
-  gmm: {config: gmm}
   auto: {config: auto}
-  norm:
-    config: auto
-    grid: {model.norm: [frozen, batch]}
-  no graph: {config: auto, model.predictor: EntropyPredictor}
+  no guide: {config: auto, model.guide: null}
+  one view: {config: auto, model.memories.reservoir.init_args.target_statistics: false}
   threshold:
     config: auto
-    grid: {model.threshold: [0.32, 0.44]}
+    grid: {model.threshold: [0.58, 0.7]}
   anchoring:
     config: auto
     grid: {model.memories.evidence.init_args.anchoring: [0.01, 0.2]}

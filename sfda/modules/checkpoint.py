@@ -11,6 +11,7 @@ from sfda._utils.errors import InputError
 from sfda._utils.files import check_archive, check_format
 from sfda._utils.lightning_internals import count_batches_as_steps
 from sfda.adapter import Adapter
+from sfda.engine import migration
 from sfda.models import SourceModel
 from sfda.models.architecture import CUSTOM
 from sfda.models.folder import load_strictly
@@ -77,7 +78,8 @@ def load_what_fits(adapter: Adapter, checkpoint: dict[str, Any]) -> None:
 
     What predictions depend on must fit. Other state that does not, starts afresh.
     """
-    stored, own = _under("adapter.", checkpoint["state_dict"]), adapter.state_dict()
+    stored = migration.adapter_state(adapter, _under("adapter.", checkpoint["state_dict"]))
+    own = adapter.state_dict()
     read = adapter.predictor.memories()
     memories = [f"memories.{name}." for name, memory in adapter.memories.items() if memory in read]
     needed = ("model.", "predictor.", *memories)
