@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import MultivariateNormal
 
-from sfda import Adapter, presets
+from sfda import Adapter, InputError, presets
 from sfda.losses import GMMContrastiveLoss, GMMSeparationLoss
 from sfda.memory import GaussianMixture
 from sfda.predictors import GMMPredictor
 from sfda.pseudo_labelers import GMMLabeler
+from sfda.testing import prepared
 from sfda.types import Outputs, PseudoLabels, normalized_entropy
 
 double = partial(torch.tensor, dtype=torch.float64)
@@ -159,3 +160,8 @@ def test_presets_hold_the_published_values(preset):
     assert (options["lr"], options["norm"], options["predictor"].threshold) == (0.01, "batch", None)
     others = {name: term.weight for name, term in options["loss"].items() if name != "separation"}
     assert others == ({} if preset == "gmm" else {"contrastive": 0.1})
+
+
+def test_too_many_classes_are_refused_with_a_width_that_fits():
+    with pytest.raises(InputError, match="at most 56"):
+        prepared(GaussianMixture(), num_classes=21000)

@@ -11,6 +11,7 @@ from sfda.component import FEWEST_MEMBERS, Memory, Task
 from sfda.memory.networks import MeanTeacher
 from sfda.types import Outputs, normalized_entropy
 
+MOST_ENTRIES = 2**26  # Of all covariances: 512 MB, of which a step holds several copies.
 RIDGE = 1e-6
 
 
@@ -37,7 +38,7 @@ class GaussianMixture(Memory):
     Paper: [GMM](https://arxiv.org/abs/2407.14208).
 
     Args:
-        dim: The width of r; 0 keeps the features as they are.
+        dim: The width of r; 0 keeps the features as they are. Classes × dim² may be up to 2²⁶.
         decay: γ, the share of its mass that a class keeps per batch.
         abstain_share: ρ, the share of samples that lie between ``low`` and ``high``.
         warmup_batches: The number of batches that set those two.
@@ -82,6 +83,11 @@ class GaussianMixture(Memory):
         self.reduce = nn.Linear(task.feature_dim, self.dim) if self.dim else nn.Identity()
         self.reduce.requires_grad_(False)
         classes, dim = task.num_classes, self.dim or task.feature_dim
+        if classes * dim**2 > MOST_ENTRIES:
+            raise InputError(
+                f"{classes} covariances of width {dim} are too large. Give the mixture a dim of at "
+                f"most {int((MOST_ENTRIES / classes) ** 0.5)}, or choose some with --model.classes."
+            )
         start = {
             "mass": torch.zeros(classes),
             "means": torch.zeros(classes, dim),
