@@ -176,3 +176,15 @@ def test_refitting_a_blank_head_is_logistic_regression():
     expected = LogisticRegression(C=1, fit_intercept=False, tol=1e-8).fit(features / length, labels)
     np.testing.assert_allclose(weight * length, expected.coef_, atol=0.01)
     assert bias is None
+
+
+def test_a_refitted_head_still_knows_the_classes_that_it_did_not_see():
+    torch.manual_seed(0)
+    centres, labels = torch.randn(CLASSES, WIDTH) / 3, torch.arange(600) % CLASSES
+    features, seen = centres[labels] + torch.randn(600, WIDTH), labels < 3
+    head = centres, -centres.square().sum(dim=1) / 2
+    before, after = (
+        share(F.linear(features, *own).argmax(dim=1)[~seen] == labels[~seen])
+        for own in (head, refit(head, features[seen], labels[seen], penalty=0.1))
+    )
+    assert after > before - 0.05
