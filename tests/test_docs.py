@@ -13,6 +13,7 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from test_wrapping import trained
 from torch import nn
 
 from sfda.__main__ import main
+from sfda.component import DEFAULT_GUIDE
 from sfda.models import Architecture, SourceModel
 
 ROOT = Path(__file__).parents[1]
@@ -143,9 +145,15 @@ PAGES = {
 }
 
 
+def untrained(create_model, name, pretrained=False, **options):
+    """Nothing is downloaded, and a tiny network stands in for the guide."""
+    return create_model("test_vit" if name == DEFAULT_GUIDE else name, **options)
+
+
 @pytest.fixture(autouse=True)
 def as_a_command(monkeypatch, tmp_path):
     monkeypatch.setattr("sfda.__main__.set_up_process", lambda: None)
+    monkeypatch.setattr(timm, "create_model", partial(untrained, timm.create_model))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     yield
