@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import recording
+import timm
 import torch
 from helpers import predictions, run
 from safetensors.torch import load_file
@@ -106,6 +107,12 @@ def test_a_guided_stream_carries_on_from_its_state(guide_folder):
     first.save_state("state.pt"), second.load_state("state.pt")
     assert first.memories["reservoir"].waiting == 3
     torch.testing.assert_close(second.step(IMAGES[103:160]), first.step(IMAGES[103:160]))
+
+
+def test_a_guide_with_other_patches_gets_a_size_that_they_divide(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **rest: create(name, **rest))
+    assert auto(guide="test_vit").step(IMAGES[:4]).labels.shape == (4,)
 
 
 @pytest.mark.parametrize("guide", ["no_such_network", "weights.pt"])

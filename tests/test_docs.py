@@ -147,7 +147,7 @@ PAGES = {
 
 def untrained(create_model, name, pretrained=False, **options):
     """Nothing is downloaded, and a tiny network stands in for the guide."""
-    return create_model("test_vit" if name == DEFAULT_GUIDE else name, **options)
+    return create_model("test_resnet") if name == DEFAULT_GUIDE else create_model(name, **options)
 
 
 @pytest.fixture(autouse=True)

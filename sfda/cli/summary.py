@@ -39,7 +39,7 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
     if results.get("preset") == "auto" and results["protocol"] != "frozen":
         console.print(
             "model/ is a plain network with a part of this gain. Predict with the run folder for "
-            "all of it, or train the network with --config distil to hand on more."
+            "all of it. If no image is unknown, --config distil trains a better one to hand on."
         )
     if results["health"]["alarm"]:
         console.print(alarm_line(results["health"]), ADVICE, style="bold red")

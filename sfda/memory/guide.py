@@ -26,22 +26,23 @@ class Guide(Memory):
     of similarity. Its weights are no part of any saved state.
 
     Args:
-        image_size: The side to which images are resized for it.
+        image_size: The side to which images are resized for it. By default 128, or 126 for
+            patches of 14 pixels.
 
     Attributes:
         name: None if there is no guide, and then there is no view either.
         width: The number of its features.
     """
 
-    def __init__(self, image_size: int = 126) -> None:
+    def __init__(self, image_size: int | None = None) -> None:
         super().__init__()
-        self.image_size = int(check_range("image_size", image_size, 14, 1024))
+        self.image_size = image_size and int(check_range("image_size", image_size, 14, 1024))
 
     def setup(self, task: Task) -> None:
         self.name, self.width = None, 0
         if task.guide and not (is_digit_sized(task.model) and task.guide == DEFAULT_GUIDE):
             self.name = with_tag(task.guide)
-            self.network = _Embedder(_load(self.name, self.image_size), self.image_size)
+            self.network = _Embedder(*_load(self.name, self.image_size))
             self.width = self.network(torch.zeros(1, 3, 1, 1)).features.shape[1]
             self.views = {"guide": View(self)}
 
@@ -80,23 +81,25 @@ class _Embedder(nn.Module):
         return Activations(features[:, :0], features, features)
 
 
-def _load(name: str, image_size: int) -> nn.Module:
-    """A timm name, a timm model's folder, or a file with the weights of the default guide."""
+def _load(name: str, image_size: int | None) -> tuple[nn.Module, int]:
+    """Load a timm name or folder, or a file with the default guide's weights. Give its size too."""
     import timm
 
     options: dict[str, Any] = {"pretrained": True, "num_classes": 0}
     try:
         if Path(name).is_dir():
             source = f"local-dir:{name}"
-            config = json.loads(Path(name, "config.json").read_bytes())["pretrained_cfg"]
+            stored = json.loads(Path(name, "config.json").read_bytes())
+            architecture, config = stored["architecture"], stored["pretrained_cfg"]
         elif Path(name).is_file() or is_named_network(name):
-            source = DEFAULT_GUIDE if Path(name).is_file() else name
+            architecture = source = DEFAULT_GUIDE if Path(name).is_file() else name
             config = vars(timm.get_pretrained_cfg(source))
             options |= {} if source == name else {"pretrained_cfg_overlay": {"file": name}}
         else:
             raise FileNotFoundError("it is neither a file nor a timm model")
-        options |= {"img_size": image_size} if config.get("fixed_input_size") else {}
-        return timm.create_model(source, **options)
+        size = image_size or (126 if "patch14" in architecture else 128)
+        options |= {"img_size": size} if config.get("fixed_input_size") else {}
+        return timm.create_model(source, **options), size
     except Exception as error:  # The hub's client has its own kinds of error.
         cause = str(error).strip().partition("\n")[0][:120]
         raise InputError(
