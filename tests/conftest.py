@@ -22,6 +22,7 @@ settings.load_profile("quick")
 def own_environment(monkeypatch, tmp_path):
     """Keep one test's seed and files away from the next."""
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
 
 

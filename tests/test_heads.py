@@ -131,7 +131,7 @@ def test_head_keeps_its_probabilities_there_and_back(kind):
     adapted(model, images).save("model")
     loaded = SourceModel.load("model", HEADS[kind][0]())
     after = softmax(loaded(images).logits)
-    assert not torch.allclose(after, before, atol=1e-5)
+    assert not torch.allclose(after.log(), before.log(), atol=1e-5)
     torch.testing.assert_close(exported_probs(loaded, kind, images), after)
 
 
