@@ -62,7 +62,9 @@ def test_smoothing_solves_the_stated_equation():
     links = asked + asked.T
     anchors, inputs = np.linspace(0.1, 2, 12), np.arange(24.0).reshape(12, 2)
     expected = np.linalg.solve(np.diag(links.sum(1) + anchors) - links, anchors[:, None] * inputs)
-    smooth = Graph.of(points @ points.T, Settings()).smoother(torch.tensor(anchors).float())
+    smooth = Graph.of(points @ points.T, Settings(neighbours=2)).smoother(
+        torch.tensor(anchors).float()
+    )
     np.testing.assert_allclose(smooth(torch.tensor(inputs).float()), expected, rtol=1e-4)
 
 
@@ -176,7 +178,7 @@ def test_near_duplicates_and_blank_frames_are_one_node_each():
     rows = torch.cat([torch.arange(80).repeat_interleave(8), blank])
     logits, embeddings = F.pad(logits, (0, 0, 0, 1)), F.pad(embeddings, (0, 0, 0, 1), value=1.0)
     frames = samples_of([logits[rows]], embeddings[rows] + 0.02 * torch.randn(len(rows), WIDTH))
-    assert len(solve(frames).probs) == 81
+    assert len(solve(frames).neighbourhood.points) == 81
     assert share(predict(frames)[:640] == labels.repeat_interleave(8)) > 0.95
 
 

@@ -54,7 +54,9 @@ def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     threshold = _threshold(components["predictor"]["arguments"]["threshold"])
     reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
     predictor = PropagationPredictor(threshold)
-    memories = {"reservoir": reservoir, "evidence": LabelPropagation(known_while_short=0)}
+    # That version rejected more readily, and as much in a short stream as in a long one.
+    evidence = LabelPropagation(unknown_bias=6, known_while_short=0, known_while_unguided=0)
+    memories = {"reservoir": reservoir, "evidence": evidence}
     return {"predictor": predictor, "memories": memories, "guide": None}
 
 

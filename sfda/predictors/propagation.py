@@ -70,7 +70,7 @@ class PropagationPredictor(Predictor):
         short stream leaves the network as it is, and a class with few members keeps its row.
         """
         solution, target = self.propagation.solution, self.propagation.reservoir.target
-        if solution is None or len(solution.probs) < FEWEST_IMAGES:
+        if solution is None or len(solution.neighbourhood.points) < FEWEST_IMAGES:
             return model, EntropyPredictor(1.0)
         nodes, weights = solution.neighbourhood.nodes, solution.neighbourhood.view_weights
         view = int(weights[: 2 if target else 1].argmax())  # No plain network gives a later view.

@@ -17,9 +17,9 @@ class Graph(NamedTuple):
 
     @classmethod
     def of(cls, cosines: Tensor, settings: Settings) -> Self:
-        """Link each of n nodes to its 1 + 0.4·√n nearest, up to ``settings.neighbours``."""
+        """Link each node to its nearest."""
         size = len(cosines)
-        count = min(settings.neighbours, 1 + round(0.4 * size**0.5), max(1, size - 1))
+        count = min(int(settings.neighbours), max(1, size - 1))
         others = cosines.diagonal_scatter(cosines.new_full((size,), -2))
         nearest, neighbours = others.topk(count)
         return cls(neighbours, link_weights(nearest, settings))
@@ -42,7 +42,7 @@ class Graph(NamedTuple):
         [0.71, 0.0]
         """
         observed = self.mean_over_links(labels[self.neighbours] == labels[:, None])
-        chance = chance_agreement(labels)
+        chance = chance_agreement(labels, labels)
         return (observed - chance) / (ceiling - chance)
 
     def agreements(self, labels: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class Graph(NamedTuple):
         # `cholesky_solve` would copy the factor for each call.
         return lambda y: solve(
             factor.T, solve(factor, anchors[:, None] * y, upper=False), upper=True
-        )
+        ).contiguous()
 
 
 def link_weights(nearest: Tensor, settings: Settings) -> Tensor:
@@ -77,6 +77,10 @@ def link_weights(nearest: Tensor, settings: Settings) -> Tensor:
     return nearest.clamp(min=0.01) ** 3 / ranks ** float(settings.rank_decay)
 
 
-def chance_agreement(labels: Tensor) -> Tensor:
-    """How often two labels that are drawn at random are the same."""
-    return (labels.unique(return_counts=True)[1] / len(labels)).square().sum()
+def chance_agreement(first: Tensor, second: Tensor) -> Tensor:
+    """How often a label that is drawn at random from each is the same.
+
+    >>> chance_agreement(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 2])).item()
+    0.375
+    """
+    return first.bincount(minlength=int(second.max()) + 1)[second].float().mean() / len(first)

@@ -22,10 +22,11 @@ class Neighbourhood:
     """A graph over n images, in a similarity that joins the trusted views and the guide."""
 
     nodes: Samples
+    width: int  # The most channels that a view's embedding is hashed to
+    embeddings: Tensor  # (n, width): the weighted mean of the views'
     duplicate: Tensor  # (): the cosine above which two images are one
     view_weights: Tensor  # One for each set of logits
     guide_trust: Tensor  # () in [0, 1]
-    agreement: Tensor  # (): the best view's, along the witness's links
     doubt: Tensor  # (): 1 less the views' mean top probability
     bias: Tensor  # (): what the views' agreement gains if their mean logits are removed
     centres: list[Tensor]  # The mean embedding in each space: the views', then the guide's
@@ -40,7 +41,7 @@ class Neighbourhood:
         views, is_guided = samples.embeddings.shape[1], bool(samples.guide_features.shape[1])
 
         # Duplicates become one node. The witness of similarity is the guide, if there is one.
-        spaces = unit_embeddings(samples)
+        spaces = unit_embeddings(samples, width := int(settings.width))
         witnesses = spaces[-1:] if is_guided else spaces
         joined = torch.cat([directions(x, x.mean(dim=0)) for x in witnesses], dim=1)
         witnessed = joined @ joined.T / len(witnesses)
@@ -56,6 +57,7 @@ class Neighbourhood:
         agreements = witness.agreements(likeliest)
         confidences = nodes.logits.softmax(dim=2)[:, :, 0].mean(dim=0)
         shares = weights = merits(agreements, confidences, settings)[:views].softmax(dim=0)
+        embeddings = torch.stack(spaces[:views], dim=2) @ weights
         trust, reads_names = weights.new_zeros(()), len(agreements) > views
         if is_guided:
             along_own = own.agreements(likeliest)
@@ -78,10 +80,11 @@ class Neighbourhood:
             shared = shared.lerp(covariances * (NARROWER if reads_names else 1), trust)
         return cls(
             nodes=nodes,
+            width=width,
+            embeddings=embeddings,
             duplicate=duplicate,
             view_weights=weights,
             guide_trust=trust,
-            agreement=agreements[:views].max(),
             doubt=1 - weights @ confidences,
             bias=weights @ (witness.agreements(debiased_classes(nodes)) - agreements),
             centres=centres,
@@ -94,7 +97,7 @@ class Neighbourhood:
 
     def nearest(self, samples: Samples) -> tuple[Tensor, Tensor]:
         """The cosines and the indices (batch, k) of the nodes nearest to other images."""
-        points = _points(unit_embeddings(samples), self.centres, self.shares)
+        points = _points(unit_embeddings(samples, self.width), self.centres, self.shares)
         return (points @ self.points.T).topk(self.graph.neighbours.shape[1])
 
 

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 Rows = Tensor | slice | list[int]
+# Time and memory grow with the classes that are propagated.
+MOST_CANDIDATES = 1024
 
 
 class Samples(NamedTuple):
@@ -26,10 +29,37 @@ class Samples(NamedTuple):
         for values, new in zip(self, other, strict=True):
             values[rows] = new
 
-    def soft_labels(self, view_weights: Tensor, num_classes: int) -> Tensor:
-        """The weighted mean of the views' probabilities: (n, K)."""
-        probs = self.logits.softmax(dim=2) * view_weights[:, None]
-        total = probs.new_zeros(len(probs), num_classes)
+    def candidates(self, view_weights: Tensor, given: Tensor) -> Tensor:
+        """The ``given`` classes, and those that some view ranks first or second, in rising order.
+
+        Of too many, the most trusted view's first choices and then the commonest are kept.
+        """
+        firsts = torch.cat([given, self.classes[:, view_weights.argmax(), 0]]).unique()
+        classes, counts = torch.cat([given, self.classes[:, :, :2].flatten()]).unique(
+            return_counts=True
+        )
+        ranking = counts + torch.isin(classes, firsts) * counts.max()
+        kept = ranking.argsort(descending=True, stable=True)[: max(MOST_CANDIDATES, len(firsts))]
+        return classes[kept].sort().values
+
+    @property
+    def leads(self) -> Tensor:
+        """The logits, less the last. A class that is not among the likeliest counts as that one."""
+        return self.logits - self.logits[:, :, -1:]
+
+    def soft_labels(self, view_weights: Tensor, classes: Tensor) -> Tensor:
+        """The weighted mean of the views' probabilities of C rising classes: (n, C)."""
+        return self._mix(self.logits.softmax(dim=2), view_weights, classes)
+
+    def centred_logits(self, view_weights: Tensor, classes: Tensor) -> Tensor:
+        """The weighted mean of their logits, less an image's mean over these classes: (n, C)."""
+        mixed = self._mix(self.leads, view_weights, classes)
+        return mixed - mixed.mean(dim=1, keepdim=True)
+
+    def _mix(self, values: Tensor, view_weights: Tensor, classes: Tensor) -> Tensor:
+        columns = torch.searchsorted(classes, self.classes.contiguous()).clamp(max=len(classes) - 1)
+        values = values * view_weights[:, None] * (classes[columns] == self.classes)
+        total = values.new_zeros(len(values), len(classes))
         for view in range(len(view_weights)):  # At once, a GPU would add in no fixed order.
-            total.scatter_add_(1, self.classes[:, view], probs[:, view])
+            total.scatter_add_(1, columns[:, view], values[:, view])
         return total

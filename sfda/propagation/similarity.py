@@ -12,14 +12,26 @@ SHORTEST = 1e-3
 MANY_DIMENSIONS = 16
 
 
-def unit_embeddings(samples: Samples) -> list[Tensor]:
-    """Those of each view, and then the guide's if there is one.
+def unit_embeddings(samples: Samples, width: int) -> list[Tensor]:
+    """Those of each view, at most ``width`` wide, and then the guide's if there is one.
 
     A view's counts by its signed square root, so that no few channels decide.
     """
-    roots = samples.embeddings.sign() * samples.embeddings.abs().sqrt()
-    spaces = [*roots.unbind(dim=1), samples.guide_features]
+    views = samples.embeddings.unbind(dim=1)
+    spaces = [*(hashed(x.abs().sqrt_().copysign_(x), width) for x in views), samples.guide_features]
     return [F.normalize(space) for space in spaces if space.shape[1]]
+
+
+def hashed(embeddings: Tensor, width: int) -> Tensor:
+    """Feature hashing: channels are summed with fixed random signs, which keeps their products.
+
+    A cosine's error is about 1/√``width``.
+    """
+    if (channels := embeddings.shape[1]) <= width:
+        return embeddings
+    signs = 2 * torch.randint(2, (channels,), generator=torch.Generator().manual_seed(0)) - 1
+    padded = F.pad(embeddings * signs.to(embeddings), (0, -channels % width))
+    return padded.unflatten(1, (-1, width)).sum(dim=1)
 
 
 def directions(embeddings: Tensor, centre: Tensor) -> Tensor:

@@ -2,29 +2,39 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from sfda.propagation.alignment import alignment
 from sfda.propagation.centroids import centroid_cosines
 from sfda.propagation.graph import link_weights
 from sfda.propagation.neighbourhood import Neighbourhood
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
 from sfda.propagation.trust import graph_trust
+from sfda.propagation.unknown import name_odds, node_odds, stream_odds
 from sfda.types import NO_LABEL
 
 TINY = 1e-7
 # An image's own soft label cannot make a class less likely than this.
 OWN_FLOOR = 0.005
-# The quantile of the nodes' cosines to their centroids that a known image reaches.
-CLOSE = 0.8
+
+
+class Evidence(NamedTuple):
+    """What the graph says about n images and C classes."""
+
+    probs: Tensor  # (n, C): the propagated soft labels
+    affinity: Tensor  # (n, C): what the later stages add to their logarithms
+    unknown_odds: Tensor  # (n, C): the log-odds of "unknown", if the image is given that class
+    labelled: Tensor  # (n, 2): the shares of its value from known and from unknown labels
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The solved graph, over n nodes and the C classes that some view ranks first or second."""
+    """The solved graph, over n nodes and the C classes that they may be of."""
 
     neighbourhood: Neighbourhood
     num_classes: int
@@ -32,26 +42,23 @@ class Solution:
     classes: Tensor  # (C,)
     trust: Tensor  # () in [0, 1]: how far the graph counts
     anchor: Tensor  # (): how far an unlabelled image holds to its own soft label
-    probs: Tensor  # (n, C): the propagated soft labels
-    labelled: Tensor  # (n, 2): the shares of a node's value from known and from unknown labels
-    closeness: Tensor  # (n, C): the propagated cosines to the centroids, times the spread
-    prior: Tensor  # (C,): what the classes' masses and presence add to log-probabilities
-    unknown_odds: Tensor  # (): the stream's part in the log-odds that an image is unknown
+    evidence: Evidence
+    of_nodes: tuple[Tensor, Tensor]  # Each node's class and unknown score
 
     @classmethod
     def of(cls, near: Neighbourhood, num_classes: int, settings: Settings) -> Self:
-        nodes, degree, size = near.nodes, near.graph.mean_degree, len(near.points)
+        nodes, degree = near.nodes, near.graph.mean_degree
 
         # Soft labels spread along the links. A labelled node holds to its label.
         is_labelled, is_unknown = nodes.labels != NO_LABEL, nodes.labels == num_classes
         is_known = is_labelled & ~is_unknown
-        classes = torch.cat([nodes.classes[:, :, :2].flatten(), nodes.labels[is_known]]).unique()
-        soft = nodes.soft_labels(near.view_weights, num_classes)[:, classes]
-        soft[is_known] = (nodes.labels[is_known, None] == classes).float()
+        classes = nodes.candidates(near.view_weights, nodes.labels[is_known])
+        own = nodes.soft_labels(near.view_weights, classes)
+        soft = own.index_put((is_known,), (nodes.labels[is_known, None] == classes).float())
         trust = graph_trust(soft.argmax(dim=1), settings)
         anchor = degree * settings.anchoring / trust**2
         smooth = near.graph.smoother(anchor + is_labelled * degree * settings.label_anchoring)
-        probs, labelled = smooth(soft), soft.new_zeros(size, 2)
+        probs, labelled = smooth(soft), soft.new_zeros(len(soft), 2)
         if is_labelled.any():
             labelled = smooth(torch.stack([is_known, is_unknown], dim=1).float())
             reach = labelled.sum(dim=1, keepdim=True).clamp(min=_reach(nodes.labels, settings))
@@ -59,41 +66,31 @@ class Solution:
             probs = probs * (1 - labelled[:, :1]) + smooth(soft * is_known[:, None]) / reach
         probs = probs.clamp(min=TINY)
 
-        # Class mass normalisation undoes the model's bias, as far as there are signs of one.
-        # A model that is sure of its answers is taken to have none: the stream may be of one class.
+        # Class mass normalisation and the centred logits undo the model's bias, as far as there are
+        # signs of one. A model that is sure is taken to have none: the stream may be of one class.
+        logits = nodes.centred_logits(near.view_weights, classes)
+        aligned, distances = alignment(logits, near.embeddings, smooth, settings.centring)
         signs = settings.balance_by_spread * near.spread + settings.balance_by_agreement * near.bias
-        balance = -(trust * near.doubt * signs).clamp(0, 1) * (probs.sum(dim=0) + 1).log()
-        balanced = (probs.log() + balance).softmax(dim=1)
+        debiasing = settings.alignment_weight * (1 - labelled[:, :1]) * aligned
+        debiasing -= (probs.sum(dim=0) + 1).log()
+        debiasing *= (trust * near.doubt * signs).clamp(0, 1)
+        balanced = (probs.log() + debiasing).softmax(dim=1)
 
         # Centroids draw each cluster to one class, and classes that seem absent give way.
         cosines = centroid_cosines(near.cosines, balanced, settings.sharpness)
         closeness = trust * near.spread * smooth(cosines)
         presence = (balanced.amax(dim=0) * balanced.mean(dim=0).clamp(min=1e-5)).log()
-        prior = balance + trust * settings.presence_weight * presence
+        affinity = debiasing + trust * settings.presence_weight * presence
+        affinity += settings.centroid_weight * closeness
 
-        # An image is unknown if it is much further from its centroid than the stream's closest.
-        affinity = prior + settings.centroid_weight * closeness
-        winners = _logits(probs, affinity, soft, labelled, settings).argmax(dim=1, keepdim=True)
-        unknown_odds = (
-            settings.unknown_bias
-            + settings.known_by_centroid * closeness.gather(1, winners).quantile(CLOSE)
-            - settings.known_by_agreement * near.agreement
-            - settings.known_while_short / size**0.5
-            - settings.known_while_sparse * (1 - trust)
-        )
-        return cls(
-            neighbourhood=near,
-            num_classes=num_classes,
-            settings=settings,
-            classes=classes,
-            trust=trust,
-            anchor=anchor,
-            probs=probs,
-            labelled=labelled,
-            closeness=closeness,
-            prior=prior,
-            unknown_odds=unknown_odds,
-        )
+        final = _final_probs(probs, affinity, own, labelled, settings)
+        winners = final.argmax(dim=1, keepdim=True)
+        odds = node_odds(closeness, winners, aligned, distances, settings)
+        odds += stream_odds(near, probs.gather(1, winners).mean(), trust, settings)
+        odds += name_odds(near, smooth, settings)
+        evidence = Evidence(probs, affinity, odds, labelled)
+        of_nodes = classes[winners[:, 0]], _unknown_scores(final, evidence, settings)
+        return cls(near, num_classes, settings, classes, trust, anchor, evidence, of_nodes)
 
     def predict(self, samples: Samples) -> tuple[Tensor, Tensor]:
         """Give the class probabilities (batch, K) and the unknown scores (batch,).
@@ -107,39 +104,24 @@ class Solution:
         degree = links.sum(dim=1, keepdim=True)
         links = torch.where(is_node, cosines == cosines[:, :1], links)
         links = links / links.sum(dim=1, keepdim=True)
-        probs, labelled, closeness = (
-            (links[:, :, None] * values[nearest]).sum(dim=1)
-            for values in (self.probs, self.labelled, self.closeness)
+        probs, affinity, odds, labelled = (
+            F.embedding_bag(nearest, values, mode="sum", per_sample_weights=links)
+            for values in self.evidence
         )
 
         # An image that resembles no node may be the first of its class, so it keeps its own label.
         # So may any image, while the graph holds few of each class.
-        own = samples.soft_labels(near.view_weights, self.num_classes)
+        every = torch.arange(self.num_classes, device=links.device)
+        own = samples.soft_labels(near.view_weights, every)
         resembles = torch.where(is_node, 1, (degree / self._low_degree).clamp(max=1) ** 2)
         attached = torch.where(is_node, 1, self.trust * resembles)
         pull = torch.where(is_node, 1, attached * 2 * degree / (2 * degree + self.anchor))
         probs = own.lerp(self._widen(probs), pull).clamp(min=TINY)
-        affinity = self.prior + settings.centroid_weight * closeness
         affinity = attached * self._widen(affinity, affinity.amin(dim=1, keepdim=True))
-        final = _logits(probs, affinity, own, labelled, settings).softmax(dim=1)
-
-        confidence, classes = final.max(dim=1, keepdim=True)
-        known = (
-            settings.known_by_confidence * confidence
-            + settings.known_by_neighbours * probs.gather(1, classes)
-            + settings.known_by_centroid * self._widen(closeness).gather(1, classes)
-            + settings.known_while_sparse * (1 - resembles)
-        )
-        score = (self.unknown_odds - known[:, 0]).sigmoid()
-        return final, (score * (1 - labelled.sum(dim=1)) + labelled[:, 1]).clamp(0, 1)
-
-    @cached_property
-    def of_nodes(self) -> tuple[Tensor, Tensor]:
-        """Each node's class and unknown score."""
-        parts = map(self.neighbourhood.nodes.take, torch.arange(len(self.probs)).split(256))
-        found = ((probs.argmax(dim=1), scores) for probs, scores in map(self.predict, parts))
-        classes, scores = map(torch.cat, zip(*found, strict=True))
-        return classes, scores
+        odds = self._widen(odds, odds.amin(dim=1, keepdim=True))
+        odds -= settings.known_while_sparse * (1 - resembles)
+        final = _final_probs(probs, affinity, own, labelled, settings)
+        return final, _unknown_scores(final, Evidence(probs, affinity, odds, labelled), settings)
 
     @cached_property
     def _low_degree(self) -> Tensor:
@@ -156,15 +138,23 @@ def _reach(labels: Tensor, settings: Settings) -> Tensor:
     """The share of a node's value from labels at which they alone decide.
 
     It rises to 1 with the share of the stream whose class has no label yet. That is about the share
-    of the labels that are the only one of their class (Good, 1953).
+    of the labels that are the only one of their class (the Good-Turing estimate).
     """
     counts = labels[labels != NO_LABEL].unique(return_counts=True)[1]
     return settings.label_reach + (1 - settings.label_reach) * (counts == 1).sum() / counts.sum()
 
 
-def _logits(
+def _final_probs(
     probs: Tensor, affinity: Tensor, own: Tensor, labelled: Tensor, settings: Settings
 ) -> Tensor:
-    """An image's own soft label counts less, the more that known labels reach the image."""
+    """The graph's and the image's own, in a geometric mean. Labels take the place of the latter."""
     own_weight = settings.own_weight * (1 - labelled[:, :1])
-    return probs.log() + affinity + own_weight * (own + OWN_FLOOR).log()
+    logits = probs.log() + affinity + own_weight * (own + OWN_FLOOR).log()
+    return (logits / (1 + own_weight)).softmax(dim=1)
+
+
+def _unknown_scores(final: Tensor, evidence: Evidence, settings: Settings) -> Tensor:
+    confidence, classes = final.max(dim=1, keepdim=True)
+    odds = evidence.unknown_odds.gather(1, classes) - settings.known_by_confidence * confidence
+    known, unknown = evidence.labelled.unbind(dim=1)
+    return (odds[:, 0].sigmoid() * (1 - known - unknown) + unknown).clamp(0, 1)

@@ -15,7 +15,7 @@ ENOUGH_KAPPA = 0.3
 
 def merits(agreements: Tensor, confidences: Tensor, settings: Settings) -> Tensor:
     """The logarithms of the views' weights, up to a constant."""
-    return settings.agreement_weight * agreements + settings.confidence_weight * confidences
+    return settings.merit_weight * (agreements + confidences)
 
 
 def guide_trust(along_guide: Tensor, along_own: Tensor) -> Tensor:
@@ -33,8 +33,9 @@ def names_trust(likeliest: Tensor, view_weights: Tensor) -> Tensor:
     >>> [names_trust(torch.stack([views, x], 1), torch.ones(1)).item() for x in (views, 0 * views)]
     [1.0, 0.0]
     """
-    is_same = (likeliest[:, None, :-1] == likeliest[None, :, -1:]).float()
-    observed, chance = is_same.diagonal().mean(dim=1), is_same.mean(dim=(0, 1))
+    views, named = likeliest[:, :-1], likeliest[:, -1]
+    observed = (views == named[:, None]).float().mean(dim=0)
+    chance = torch.stack([chance_agreement(view, named) for view in views.T])
     kappa = view_weights @ ((observed - chance) / (1 - chance).clamp(min=0.05))
     return (kappa / ENOUGH_KAPPA).clamp(0, 1) ** 2
 
@@ -46,18 +47,14 @@ def graph_trust(labels: Tensor, settings: Settings) -> Tensor:
     >>> [round(graph_trust(torch.tensor(x), settings).item(), 1) for x in ([1, 2], [1, 1, 2, 2])]
     [0.0, 0.5]
     """
-    classmates = (len(labels) * chance_agreement(labels) - 1).clamp(min=0.01)
+    classmates = (len(labels) * chance_agreement(labels, labels) - 1).clamp(min=0.01)
     return classmates / (classmates + settings.few_classmates)
 
 
 def debiased_classes(samples: Samples) -> Tensor:
-    """Each view's likeliest class once the stream's mean logit of each class is removed: (n, V).
-
-    A class that is not among an image's likeliest counts as the last of these.
-    """
-    leads, classes = samples.logits - samples.logits[:, :, -1:], samples.classes
+    """Each view's likeliest class once the stream's mean logit of each class is removed: (n, V)."""
     found = []
-    for lead, listed in zip(leads.unbind(dim=1), classes.unbind(dim=1), strict=True):
-        means = lead.new_zeros(len(lead), int(listed.max()) + 1).scatter_(1, listed, lead).mean(0)
-        found.append(listed.gather(1, (lead - means[listed]).argmax(dim=1, keepdim=True)))
+    for lead, listed in zip(samples.leads.unbind(1), samples.classes.unbind(1), strict=True):
+        sums = lead.new_zeros(int(listed.max()) + 1).index_add(0, listed.flatten(), lead.flatten())
+        found.append(listed.gather(1, (lead - sums[listed] / len(lead)).argmax(1, keepdim=True)))
     return torch.cat(found, dim=1)
