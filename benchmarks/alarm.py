@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 import torch
 from field_pairs import PAIRS, SMALL_CNN, source_model
-from field_streams import Domain, Stream, score, unadapted
+from field_streams import Domain, Stream, rejecting_only_if_open, score, unadapted
 
 from sfda import Adapter, SourceModel, presets
 from sfda.reporting.collapse import compare
@@ -54,14 +54,9 @@ def record_pair(name: str, root: Path, models: Path, count: int) -> list[dict[st
 
 
 def record_run(model: SourceModel, stream: Stream, preset: str, factor: float) -> dict[str, Any]:
-    """As in the field suite, a method rejects only where images are unknown."""
     options = presets.method_options(preset) | {"max_step": None}
     options["lr"] *= factor
-    if not (stream.labels == model.num_classes).any():
-        options["threshold"] = 1
-    elif options["predictor"].threshold == 1:
-        options["threshold"] = 0.5
-    adapter = Adapter(model, **options)
+    adapter = Adapter(model, **rejecting_only_if_open(options, stream, model.num_classes))
     found = [adapter.step(images) for images in stream.images.split(BATCH)]
     fields = ("labels", "argmax")
     return {name: torch.cat([getattr(one, name) for one in found]) for name in fields}

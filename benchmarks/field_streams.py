@@ -126,3 +126,10 @@ def unadapted(logits: Tensor, labels: Tensor) -> Tensor:
     num_classes = logits.shape[1]
     rejected = (normalized_entropy(logits) > 0.5) & (labels == num_classes).any()
     return logits.argmax(dim=1).masked_fill(rejected, num_classes)
+
+
+def rejecting_only_if_open(options: dict, stream: Stream, num_classes: int) -> dict:
+    """A method's options, with the unadapted model's advantage of knowing when to reject."""
+    if not stream.unknown_share(num_classes):
+        return options | {"threshold": 1}
+    return options | ({"threshold": 0.5} if options["predictor"].threshold == 1 else {})

@@ -1,12 +1,14 @@
 """What the field suite measures on one pair. Each study yields rows of scores, in percent."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import fields
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from field_streams import Domain, Stream, score, unadapted
+from field_streams import Domain, Stream, rejecting_only_if_open, score, unadapted
 from torch import Tensor, nn
 
 from sfda import Adapter, presets
@@ -65,20 +67,31 @@ def handover(domain: Domain) -> Rows:
             yield _frozen(domain, absent, name, "model folder, absent classes", plain)
 
 
-def training(domain: Domain) -> Rows:
-    """Held-out images, by the network that `distil` trains."""
-    config = presets.read_config(presets.find_config("distil"))
-    epochs, batch_size = config["trainer"]["max_epochs"], config["data"]["batch_size"]
-    for name, stream in _some(domain, "closed", "open 35%"):
-        adapter = Adapter.from_preset("distil", domain.model, num_samples=len(stream.labels))
-        _remember_frozen_networks(adapter)
+def preset(name: str, domain: Domain) -> Rows:
+    """Held-out images, by a preset at its own settings, after 320 images for all of its epochs.
+
+    Like the unadapted model, a published method rejects only where images are unknown.
+    """
+    config = presets.read_config(presets.find_config(name))
+    epochs = config.get("trainer", {}).get("max_epochs", 1)
+    batch_size = config.get("data", {}).get("batch_size", 64)
+    for kind, whole in _some(domain, "closed", "open 35%"):
+        stream, options = whole.first(320), presets.method_options(name)
+        if name not in ("auto", "distil"):
+            options = rejecting_only_if_open(options, stream, domain.model.num_classes)
+        size, start = len(stream.labels), time.process_time()
+        adapter = Adapter(domain.model, num_samples=size, **options)
         for epoch in range(epochs):
-            order = torch.randperm(len(stream.labels), generator=domain.random)
+            if adapter.full_pass_readers(epoch):
+                in_order = (Batch(stream.images[ids], ids) for ids in torch.arange(size).split(64))
+                adapter.survey(adapter.full_dataset_pass(in_order), epoch, epoch / epochs)
+            order = torch.randperm(size, generator=domain.random)
             for done, ids in enumerate(batches := order.split(batch_size), start=1):
                 progress = (epoch + done / len(batches)) / epochs
                 batch = Batch(stream.images[ids], ids)
                 adapter.adapt(batch, adapter.optimization.optimize, epoch, progress)
-        yield _frozen(domain, _held_out(domain, stream), name, "distil", adapter)
+        seconds = time.process_time() - start
+        yield _frozen(domain, _held_out(domain, stream), kind, name, adapter) | {"seconds": seconds}
 
 
 def labels(domain: Domain) -> Rows:
@@ -169,9 +182,8 @@ def _run(adapter: Adapter, stream: Stream, taught: Any = None) -> tuple[list[Out
 
 def _remember_frozen_networks(adapter: Adapter) -> None:
     """Streams share most of their images, and a frozen network need see each only once."""
-    memories = [adapter.named_memories.get(name) for name in ("guide", "source")]
-    networks = [memory.network for memory in memories if hasattr(memory, "network")]
-    for network in networks if adapter.plan.trains else [*networks, adapter.model]:
+    guide = [adapter.named_memories["guide"].network] if adapter.guide else []
+    for network in [*guide, adapter.model]:
         network.__class__ = _remembering(network)
 
 
@@ -221,5 +233,5 @@ def _row(stream: Stream, logits: Tensor, predicted: Tensor, name: str, variant: 
 
 
 STUDIES: dict[str, Callable[[Domain], Rows]] = {
-    study.__name__: study for study in (streams, ablation, handover, training, labels, names)
-}
+    study.__name__: study for study in (streams, ablation, handover, labels, names)
+} | {name: partial(preset, name) for name in presets.method_names()}

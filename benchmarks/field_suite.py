@@ -2,10 +2,12 @@
 
     python benchmarks/field_suite.py DATA_ROOT OUT [--part untouched] [--study streams] [--seeds 0]
 
+A study is one of field_studies.py, or a preset's name.
 Each pair and seed leaves a file of scores in OUT, and is not run again. Then all are summarised.
 """
 
 import argparse
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -44,21 +46,20 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--part", choices=["tuning", "untouched"], default="tuning")
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, help="Instead of a whole part.")
-    parser.add_argument("--study", choices=STUDIES, default="streams")
+    parser.add_argument("--study", nargs="+", choices=STUDIES, default=["streams"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     sfda.keep_freed_memory()
     part = [name for name in PAIRS if PAIRS[name].untouched == (options.part == "untouched")]
     files = []
-    for seed in options.seeds:
-        for name in options.pairs or part:
-            files.append(file := options.out / options.study / f"{name}-{seed}.csv")
-            if not file.exists():
-                model = source_model(name, options.root, options.out / "models", seed)
-                rows = STUDIES[options.study](Domain(PAIRS[name], options.root, model, seed))
-                table = pd.DataFrame(rows).assign(pair=name, seed=seed)
-                file.parent.mkdir(parents=True, exist_ok=True)
-                table.to_csv(file, index=False)
+    for study, seed, name in product(options.study, options.seeds, options.pairs or part):
+        files.append(file := options.out / study / f"{name}-{seed}.csv")
+        if not file.exists():
+            model = source_model(name, options.root, options.out / "models", seed)
+            rows = STUDIES[study](Domain(PAIRS[name], options.root, model, seed))
+            table = pd.DataFrame(rows).assign(pair=name, seed=seed)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            table.to_csv(file, index=False)
     print(summarise(pd.concat(map(pd.read_csv, files), ignore_index=True)))
 
 
