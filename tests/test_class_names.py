@@ -5,10 +5,12 @@ import recording
 import torch
 import torch.nn.functional as F
 import transformers
+from helpers import load_images, run
 from test_propagation import clusters, predict, samples_of, share, solve
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from sfda import Adapter, InputError
+from sfda import Adapter, InputError, SourceModel
+from sfda.cli.summary import print_summary
 
 IMAGES, _ = recording.generate([0, 1, 3], 48, shifted=True)
 
@@ -62,6 +64,19 @@ def test_a_stream_with_names_carries_on_and_leaves_a_plain_model(siglip):
     assert Adapter.load("model", network=recording.network()).guide is None
 
 
+def test_a_run_shows_zero_shot_beside_its_own_score(siglip, source_folder, target_images, capsys):
+    options = {"model.source": source_folder, "model.guide": siglip, "report": False}
+    results = run("fit", target_images, "named", **options)
+    images, labels = load_images(target_images)
+    adapter = Adapter.from_preset("auto", SourceModel.load(source_folder), guide=siglip)
+    named = adapter.memories["guide"].network(images).logits.argmax(dim=1)
+    expected = share((named == labels)[labels < 4])
+    assert results["zero_shot_metrics"]["argmax_accuracy"] == pytest.approx(expected)
+    assert expected != results["metrics"]["argmax_accuracy"]
+    print_summary(results, "named")
+    assert "Zero-shot" in capsys.readouterr().out
+
+
 def test_another_transformers_model_is_no_guide(tmp_path):
     transformers.ViTConfig().save_pretrained(tmp_path / "vit")
     with pytest.raises(InputError, match="no SigLIP model"):
@@ -81,3 +96,14 @@ def test_names_that_mean_nothing_are_not_trusted_however_sure():
     samples = with_names(logits, embeddings, 8.0 * F.one_hot((labels + 1) % 4, 6))
     assert solve(samples).neighbourhood.view_weights[-1] < 0.01
     assert share(predict(samples) == labels) > 0.95
+
+
+def test_a_cluster_that_no_name_fits_is_more_likely_unknown():
+    logits, embeddings, labels = clusters([0, 1, 2, 3], lead=4)
+    zero_shot = 8 * F.one_hot(labels, 6) + torch.randn(300, 6)
+    fitting, unfitting = (
+        solve(with_names(logits, embeddings, x)).of_nodes[1].logit()
+        for x in (zero_shot, zero_shot - 8 * (labels == 3)[:, None])
+    )
+    assert (unfitting - fitting)[labels == 3].min() > 1.5
+    assert (unfitting - fitting)[labels != 3].abs().max() < 0.1

@@ -11,9 +11,11 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from sfda.predictors import PropagationPredictor
 from sfda.propagation import Neighbourhood, Samples, Settings, Solution
+from sfda.propagation.alignment import alignment
 from sfda.propagation.centroids import centroid_cosines
 from sfda.propagation.graph import Graph
 from sfda.propagation.head import refit
+from sfda.propagation.similarity import hashed
 from sfda.propagation.trust import debiased_classes
 from sfda.types import NO_LABEL
 
@@ -41,8 +43,9 @@ def samples_of(views, embeddings, guide=None):
     )
 
 
-def solve(samples, classes=CLASSES):
-    return Solution.of(Neighbourhood.of(samples, Settings()), classes, Settings())
+def solve(samples, classes=CLASSES, **changes):
+    settings = Settings(**changes)
+    return Solution.of(Neighbourhood.of(samples, settings), classes, settings)
 
 
 def predict(samples, classes=CLASSES, queries=None):
@@ -77,6 +80,44 @@ def test_a_centroid_leaves_out_the_node_that_is_compared_with_it(seed):
     np.testing.assert_allclose(centroid_cosines(points @ points.T, probs, 2), expected, atol=2e-3)
 
 
+@given(st.integers(0, 99), st.integers(257, 3000))
+def test_hashing_keeps_the_cosines(seed, channels):
+    points = torch.rand(20, channels, generator=torch.Generator().manual_seed(seed)) ** 4
+    narrow = hashed(points, 256)
+    errors = cosine_similarity(narrow) - cosine_similarity(points)
+    assert narrow.shape == (20, 256)
+    assert np.square(errors).mean() ** 0.5 < 1.5 / 16
+
+
+@given(st.integers(0, 99))
+def test_the_alignment_of_a_linear_head_is_the_cosine_to_each_weight(seed):
+    torch.manual_seed(seed)
+    points, weight = torch.randn(30, 8) + 3, F.normalize(torch.randn(4, 8))
+    means = torch.rand(30, 30).pow(9)
+    means /= means.sum(dim=1, keepdim=True)
+    aligned, _ = alignment(points @ weight.T + 5, points, means.matmul, centring=1)
+    expected = cosine_similarity(means @ (points - points.mean(dim=0)), weight)
+    assert np.corrcoef(aligned.flatten(), expected.flatten())[0, 1] > 0.9999
+
+
+@given(st.integers(0, 99), st.integers(2, 60))
+def test_soft_labels_of_some_classes_are_those_columns_of_the_mean_softmax(seed, classes):
+    torch.manual_seed(seed)
+    views, some = 20 * torch.randn(2, 9, classes), torch.randperm(classes)[:5].sort().values
+    samples = samples_of(list(views), torch.zeros(9, 1))
+    expected = 0.3 * views[0].softmax(dim=1) + 0.7 * views[1].softmax(dim=1)
+    found = samples.soft_labels(torch.tensor([0.3, 0.7]), some)
+    torch.testing.assert_close(found, expected[:, some])
+
+
+def test_of_very_many_classes_each_images_own_and_each_given_one_is_propagated():
+    torch.manual_seed(0)
+    samples = samples_of(list(torch.randn(2, 900, 5000)), torch.zeros(900, 1))
+    classes = samples.candidates(torch.tensor([0.2, 0.8]), given=torch.arange(9))
+    assert len(classes) == 1024 < len(samples.classes[:, :, :2].unique())
+    assert {*samples.classes[:, 1, 0].tolist(), *range(9)} <= set(classes.tolist())
+
+
 @given(st.integers(1, 40), st.sampled_from([0, 1, 1e6]), st.booleans(), st.integers(2, 40))
 def test_any_samples_give_probabilities_and_scores(count, scale, guided, classes):
     torch.manual_seed(count)
@@ -99,6 +140,31 @@ def test_clusters_without_a_class_are_unknown():
     right = predict(samples_of([logits], embeddings)) == labels
     assert share(right[labels == CLASSES]) > 0.8
     assert share(right[labels < CLASSES]) > 0.95
+
+
+@pytest.mark.parametrize("count", [64, 1200])
+def test_alignment_marks_a_cluster_off_the_heads_span_however_sure_the_classifier(count):
+    torch.manual_seed(0)
+    centres, labels = 7 * torch.eye(4, WIDTH), torch.arange(count) % 4
+    centres[3] = 0.7 * centres[0] + 2 * centres[3]
+    embeddings = centres[labels] + torch.randn(count, WIDTH)
+    samples = samples_of([3 * embeddings[:, :3]], embeddings, embeddings)
+    assert samples.logits.softmax(dim=2)[labels == 3, 0, 0].median() > 0.999
+    odds = solve(samples, 3, known_by_centroid=0).of_nodes[1].logit()
+    assert odds[labels == 3].min() > odds[labels < 3].quantile(0.95) + 1
+
+
+def test_a_diffuse_class_is_not_rejected_beside_compact_ones():
+    logits, embeddings, labels = clusters([0, 1, 2, 3], count=1500, lead=4)
+    embeddings += 2 * (labels >= 2)[:, None] * torch.randn(1500, WIDTH)
+    assert share(predict(samples_of([logits], embeddings, embeddings)) == labels) > 0.95
+
+
+def test_nodes_are_answered_as_any_image_is():
+    logits, embeddings, _ = clusters([0, 1, 2, 6])
+    solution = solve(samples := samples_of([logits], embeddings))
+    probs, scores = solution.predict(samples)
+    torch.testing.assert_close(solution.of_nodes, (probs.argmax(dim=1), scores))
 
 
 @pytest.mark.parametrize("present", [[2], [0, 1, 2, 3, 4, 5]], ids=["one class", "all"])
@@ -162,8 +228,7 @@ def test_ten_of_a_thousand_classes():
     logits, embeddings, labels = clusters(list(range(10)), lead=6.5, classes=1000)
     samples = samples_of([logits, torch.randn(300, 1000)], embeddings, embeddings)
     assert share(logits.argmax(dim=1) == labels) < 0.6
-    assert share(solve(samples, 1000).predict(samples)[0].argmax(dim=1) == labels) > 0.95
-    assert share(predict(samples, 1000) == labels) > 0.85
+    assert share(predict(samples, 1000) == labels) > 0.95
 
 
 def test_a_thousand_classes_with_hardly_two_images_of_any_are_left_alone():

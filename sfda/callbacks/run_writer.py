@@ -147,6 +147,8 @@ class RunWriter(StepCallback):
         }
         if self.fitting and module.adapter.baseline:
             results["source_metrics"] = self.record.metrics("source_")
+        if zero_shot := self.record.metrics("zero_shot_"):
+            results["zero_shot_metrics"] = zero_shot
         if self.fitting:
             results["pseudo_labels"] = self.curves.scores("pseudo")
             results["updates"] = dict(self.curves.updates)

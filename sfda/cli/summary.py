@@ -17,7 +17,8 @@ def print_summary(results: dict[str, Any], folder: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     own, source = shown_scores(results, "metrics")
     held, source_held = shown_scores(results, "holdout")
-    columns = {"Source": source, PROTOCOLS[results["protocol"]]: own}
+    zero_shot = shown_scores(results, "metrics", "zero_shot")[1]
+    columns = {"Source": source, "Zero-shot": zero_shot, PROTOCOLS[results["protocol"]]: own}
     columns |= {"Source, held out": source_held, "Held out": held}
     if columns := {name: scores for name, scores in columns.items() if scores}:
         table = Table("%", box=box.SIMPLE_HEAD)

@@ -15,13 +15,15 @@ PROTOCOLS = {"online": "Adapted, online", "offline": "Final model", "frozen": "M
 SOURCE = "source model"
 
 
-def shown_scores(results: dict[str, Any], group: str) -> tuple[dict, dict]:
-    """A group of scores and the source model's, as they are shown side by side.
+def shown_scores(
+    results: dict[str, Any], group: str, baseline: str = "source"
+) -> tuple[dict, dict]:
+    """A group of scores and a baseline's, as they are shown side by side.
 
-    Where no image is unknown, the source model's are those of its argmax. The argmax has a line of
+    Where no image is unknown, the baseline's are those of its argmax. The argmax has a line of
     its own only where some other score counts rejections.
     """
-    own, source = (dict(results.get(key) or {}) for key in (group, f"source_{group}"))
+    own, source = (dict(results.get(key) or {}) for key in (group, f"{baseline}_{group}"))
     if "unknown_accuracy" not in own:
         if "argmax_accuracy" in source:
             source |= {name: source[f"argmax_{name}"] for name in ("accuracy", "known_accuracy")}

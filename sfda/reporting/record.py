@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sfda._utils.files import as_cell, atomic_write
 from sfda.metrics import Scores, UnknownAUROC, argmax_scores, defined
+from sfda.predictors import EntropyPredictor
 from sfda.types import UNKNOWN, Outputs, Prediction, Step
 
 EMBEDDINGS_FORMAT = 1
@@ -47,7 +48,7 @@ class Record:
         self.unreadable: list[int] = []
 
     def add(self, step: Step) -> None:
-        """Store the answer, and with it the true labels and the source model's answer."""
+        """Store the answer, the true labels, and the source model's and zero-shot answers."""
         values = _columns_of(step.prediction)
         if self.keep_outputs:
             values |= {"probabilities": step.outputs.probs, "features": step.outputs.features}
@@ -55,6 +56,9 @@ class Record:
             values["embeddings"] = self._embed(step.outputs)
         if step.source_prediction is not None:
             values |= {f"source_{k}": v for k, v in _columns_of(step.source_prediction).items()}
+        if (guide := step.outputs.views.get("guide")) is not None and guide.num_classes:
+            zero_shot = EntropyPredictor(0.5)(guide)
+            values |= {f"zero_shot_{k}": v for k, v in _columns_of(zero_shot).items()}
         if step.labels is not None:
             values["truth"] = step.labels
         values["seen"] = torch.ones_like(step.outputs.ids, dtype=torch.bool)
@@ -96,7 +100,7 @@ class Record:
         return self[found[0]] if found else None
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
-        """The scores that the labels define; with the prefix "source_", the source model's."""
+        """The scores that the labels define. A baseline's prefix is "source_" or "zero_shot_"."""
         if not self._can_score(prefix):
             return {}
         auroc = UnknownAUROC(len(self.class_names), sync_on_compute=False)
