@@ -18,6 +18,11 @@ from sfda.predictors import PropagationPredictor
 
 OLD_PREDICTOR, OLD_THRESHOLD = "EvidencePredictor", 0.38
 RESERVOIR = "memories.reservoir."
+# The settings that come closest to its rejection, which judged each image and not the stream.
+OLD_REJECTION = {
+    "unknown_bias": 4.1, "known_by_alignment": 3, "known_by_consensus": 0,
+    "unknown_by_class_bias": 0, "known_while_short": 0,
+}  # fmt: skip
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -54,9 +59,7 @@ def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     threshold = _threshold(components["predictor"]["arguments"]["threshold"])
     reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
     predictor = PropagationPredictor(threshold)
-    # That version rejected more readily, and as much in a short stream as in a long one.
-    evidence = LabelPropagation(unknown_bias=6, known_while_short=0, known_while_unguided=0)
-    memories = {"reservoir": reservoir, "evidence": evidence}
+    memories = {"reservoir": reservoir, "evidence": LabelPropagation(**OLD_REJECTION)}
     return {"predictor": predictor, "memories": memories, "guide": None}
 
 
