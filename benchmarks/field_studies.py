@@ -23,13 +23,12 @@ SIGLIP = "google/siglip-base-patch16-224"
 
 # For each setting, a value that turns its stage off or, where there is none, changes it by far.
 ABLATIONS = {
-    "width": 32, "duplicate_cosine": 1.0, "neighbours": 2, "rank_decay": 0, "merit_weight": 0,
-    "guide_share": 0, "few_classmates": 0, "anchoring": 1, "centring": 0, "alignment_weight": 0,
+    "duplicate_cosine": 1.0, "neighbours": 4, "rank_decay": 0, "agreement_weight": 0,
+    "confidence_weight": 0, "guide_share": 0, "few_classmates": 0, "anchoring": 1,
     "balance_by_spread": 0, "balance_by_agreement": 0, "sharpness": 1, "centroid_weight": 0,
-    "presence_weight": 0, "own_weight": 0, "unknown_bias": 4.6, "unknown_by_distance": 0,
-    "known_by_alignment": 0, "known_by_centroid": 0, "known_by_confidence": 0,
-    "known_by_consensus": 0, "unknown_by_class_bias": 0, "known_while_short": 0,
-    "known_while_unguided": 0, "known_while_sparse": 0,
+    "presence_weight": 0, "own_weight": 0, "unknown_bias": 4.1, "known_by_confidence": 0,
+    "known_by_neighbours": 0, "known_by_centroid": 0, "known_by_agreement": 0,
+    "known_while_short": 0, "known_while_sparse": 0,
 }  # fmt: skip
 assert set(ABLATIONS) <= {field.name for field in fields(Settings)}
 

@@ -18,11 +18,6 @@ from sfda.predictors import PropagationPredictor
 
 OLD_PREDICTOR, OLD_THRESHOLD = "EvidencePredictor", 0.38
 RESERVOIR = "memories.reservoir."
-# The settings that come closest to its rejection, which judged each image and not the stream.
-OLD_REJECTION = {
-    "unknown_bias": 4.1, "known_by_alignment": 3, "known_by_consensus": 0,
-    "unknown_by_class_bias": 0, "known_while_short": 0,
-}  # fmt: skip
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +54,7 @@ def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     threshold = _threshold(components["predictor"]["arguments"]["threshold"])
     reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
     predictor = PropagationPredictor(threshold)
-    memories = {"reservoir": reservoir, "evidence": LabelPropagation(**OLD_REJECTION)}
+    memories = {"reservoir": reservoir, "evidence": LabelPropagation(known_while_short=0)}
     return {"predictor": predictor, "memories": memories, "guide": None}
 
 

@@ -17,9 +17,9 @@ class Graph(NamedTuple):
 
     @classmethod
     def of(cls, cosines: Tensor, settings: Settings) -> Self:
-        """Link each node to its nearest."""
+        """Link each of n nodes to its 1 + 0.4·√n nearest, up to ``settings.neighbours``."""
         size = len(cosines)
-        count = min(int(settings.neighbours), max(1, size - 1))
+        count = min(settings.neighbours, 1 + round(0.4 * size**0.5), max(1, size - 1))
         others = cosines.diagonal_scatter(cosines.new_full((size,), -2))
         nearest, neighbours = others.topk(count)
         return cls(neighbours, link_weights(nearest, settings))

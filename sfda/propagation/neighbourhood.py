@@ -23,10 +23,10 @@ class Neighbourhood:
 
     nodes: Samples
     width: int  # The most channels that a view's embedding is hashed to
-    embeddings: Tensor  # (n, width): the weighted mean of the views'
     duplicate: Tensor  # (): the cosine above which two images are one
     view_weights: Tensor  # One for each set of logits
     guide_trust: Tensor  # () in [0, 1]
+    agreement: Tensor  # (): the best view's, along the witness's links
     doubt: Tensor  # (): 1 less the views' mean top probability
     bias: Tensor  # (): what the views' agreement gains if their mean logits are removed
     centres: list[Tensor]  # The mean embedding in each space: the views', then the guide's
@@ -57,7 +57,6 @@ class Neighbourhood:
         agreements = witness.agreements(likeliest)
         confidences = nodes.logits.softmax(dim=2)[:, :, 0].mean(dim=0)
         shares = weights = merits(agreements, confidences, settings)[:views].softmax(dim=0)
-        embeddings = torch.stack(spaces[:views], dim=2) @ weights
         trust, reads_names = weights.new_zeros(()), len(agreements) > views
         if is_guided:
             along_own = own.agreements(likeliest)
@@ -81,10 +80,10 @@ class Neighbourhood:
         return cls(
             nodes=nodes,
             width=width,
-            embeddings=embeddings,
             duplicate=duplicate,
             view_weights=weights,
             guide_trust=trust,
+            agreement=agreements[:views].max(),
             doubt=1 - weights @ confidences,
             bias=weights @ (witness.agreements(debiased_classes(nodes)) - agreements),
             centres=centres,

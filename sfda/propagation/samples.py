@@ -42,24 +42,12 @@ class Samples(NamedTuple):
         kept = ranking.argsort(descending=True, stable=True)[: max(MOST_CANDIDATES, len(firsts))]
         return classes[kept].sort().values
 
-    @property
-    def leads(self) -> Tensor:
-        """The logits, less the last. A class that is not among the likeliest counts as that one."""
-        return self.logits - self.logits[:, :, -1:]
-
     def soft_labels(self, view_weights: Tensor, classes: Tensor) -> Tensor:
         """The weighted mean of the views' probabilities of C rising classes: (n, C)."""
-        return self._mix(self.logits.softmax(dim=2), view_weights, classes)
-
-    def centred_logits(self, view_weights: Tensor, classes: Tensor) -> Tensor:
-        """The weighted mean of their logits, less an image's mean over these classes: (n, C)."""
-        mixed = self._mix(self.leads, view_weights, classes)
-        return mixed - mixed.mean(dim=1, keepdim=True)
-
-    def _mix(self, values: Tensor, view_weights: Tensor, classes: Tensor) -> Tensor:
         columns = torch.searchsorted(classes, self.classes.contiguous()).clamp(max=len(classes) - 1)
-        values = values * view_weights[:, None] * (classes[columns] == self.classes)
-        total = values.new_zeros(len(values), len(classes))
+        is_listed = classes[columns] == self.classes
+        probs = self.logits.softmax(dim=2) * view_weights[:, None] * is_listed
+        total = probs.new_zeros(len(probs), len(classes))
         for view in range(len(view_weights)):  # At once, a GPU would add in no fixed order.
-            total.scatter_add_(1, columns[:, view], values[:, view])
+            total.scatter_add_(1, columns[:, view], probs[:, view])
         return total

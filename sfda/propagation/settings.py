@@ -10,72 +10,64 @@ class Settings:
     """The constants of label propagation, in the order of its stages.
 
     Args:
-        width: The source model's embeddings are hashed to this many channels.
+        width: The source model's embeddings are hashed to this many channels, if they have more.
         duplicate_cosine: Images more similar than this are one node.
-        neighbours: The links that a node asks for.
+        neighbours: The most links that a node asks for. Among n nodes it asks for 1 + 0.4·√n.
         rank_decay: The link to a node's r-th nearest is weakened by r to this power.
-        merit_weight: How much a view gains by its confidence and its agreement along the links.
+        agreement_weight: How much a view gains by agreeing along the guide's links,
+        confidence_weight: and by its mean top probability.
         guide_share: The share in the similarity of a guide that is fully trusted.
         few_classmates: The graph counts half if a node has this many others in its class.
         anchoring: How far a node holds to its own soft label, in mean degrees.
-        centring: The share of the stream's mean that is taken from logits and embeddings.
-        alignment_weight: The weight of the logits so centred, where a bias is undone.
         balance_by_spread: An unsure model's class masses are equalised if there are many clusters,
         balance_by_agreement: or if removing its mean logits makes neighbours agree more.
         sharpness: The power by which a centroid favours its class's surest members.
         centroid_weight: The weight of an image's cosine to a class's centroid.
         presence_weight: The weight of a class's share and peak, which are low if it is absent.
         own_weight: The weight of an image's own soft label.
-        unknown_bias: The log-odds that an image is unknown, before the next ten change them.
-        unknown_by_distance: The weight of its cluster's distance from the mean embedding,
-        known_by_alignment: of the top logit that this distance brings,
-        known_by_centroid: of its cosine to its class's centroid, less the closest member's,
+        unknown_bias: The log-odds that an image is unknown, before the next seven lower them.
+        known_by_confidence: The weight of its class's final probability,
+        known_by_neighbours: of that class's propagated probability,
+        known_by_centroid: of its cosine to that class's centroid, less that of a close image,
         known_by_names: of its top zero-shot logit, less ``name_logit``, as far as names count,
-        known_by_confidence: of its class's final probability,
-        known_by_consensus: of the stream's mean propagated probability,
-        unknown_by_class_bias: of the agreement that removing the mean logits would gain,
+        known_by_agreement: of the best view's agreement along the links,
         known_while_short: of 1/√n, among n nodes,
-        known_while_unguided: of the lack of trust in a guide,
         known_while_sparse: and of how far it lacks classmates, or links to the graph.
         name_logit: SigLIP's logit, without its bias, for an image that a name just fits.
         label_anchoring: How far a labelled image holds to its label, in mean degrees.
         label_reach: Labels alone decide for a node that has this share of its value from them.
     """
 
-    width: int = 256
+    width: int = 512
     duplicate_cosine: float = 0.86
-    neighbours: int = 6
+    neighbours: int = 10
     rank_decay: float = 1.5
-    merit_weight: float = 9.0
+    agreement_weight: float = 5.0
+    confidence_weight: float = 9.0
     guide_share: float = 0.8
     few_classmates: float = 1.7
     anchoring: float = 0.06
-    centring: float = 0.7
-    alignment_weight: float = 0.7
-    balance_by_spread: float = 13.0
-    balance_by_agreement: float = 42.0
-    sharpness: float = 3.8
-    centroid_weight: float = 26.0
-    presence_weight: float = 3.9
-    own_weight: float = 0.85
-    unknown_bias: float = 5.1
-    unknown_by_distance: float = 4.0
-    known_by_alignment: float = 1.55
-    known_by_centroid: float = 13.0
+    balance_by_spread: float = 10.0
+    balance_by_agreement: float = 28.0
+    sharpness: float = 4.5
+    centroid_weight: float = 18.0
+    presence_weight: float = 2.8
+    own_weight: float = 0.65
+    unknown_bias: float = 4.6
+    known_by_confidence: float = 3.1
+    known_by_neighbours: float = 3.0
+    known_by_centroid: float = 12.5
     known_by_names: float = 0.35
-    known_by_confidence: float = 2.5
-    known_by_consensus: float = 4.8
-    unknown_by_class_bias: float = 3.6
-    known_while_short: float = 9.0
-    known_while_unguided: float = 0.65
-    known_while_sparse: float = 3.5
+    known_by_agreement: float = 2.7
+    known_while_short: float = 18.0
+    known_while_sparse: float = 2.5
     name_logit: float = 8.0
     label_anchoring: float = 10.0
     label_reach: float = 0.2
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            is_share = name in ("duplicate_cosine", "guide_share", "centring", "label_reach")
+            is_share = name in ("duplicate_cosine", "guide_share", "label_reach")
             check_range(name, value, 0, 1 if is_share else 1e4)
         for name in ("width", "neighbours", "anchoring", "sharpness", "label_reach"):
             positive(name, getattr(self, name))

@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda.propagation.alignment import alignment
 from sfda.propagation.centroids import centroid_cosines
 from sfda.propagation.graph import link_weights
 from sfda.propagation.neighbourhood import Neighbourhood
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
 from sfda.propagation.trust import graph_trust
-from sfda.propagation.unknown import name_odds, node_odds, stream_odds
+from sfda.propagation.unknown import name_odds, stream_odds, unknown_scores
 from sfda.types import NO_LABEL
 
 TINY = 1e-7
@@ -27,8 +26,9 @@ class Evidence(NamedTuple):
     """What the graph says about n images and C classes."""
 
     probs: Tensor  # (n, C): the propagated soft labels
-    affinity: Tensor  # (n, C): what the later stages add to their logarithms
-    unknown_odds: Tensor  # (n, C): the log-odds of "unknown", if the image is given that class
+    affinity: Tensor  # (n, C): what masses, presence and centroids add to their logarithms
+    closeness: Tensor  # (n, C): the propagated cosines to the centroids, times the spread
+    unknown_odds: Tensor  # (n, 1): the log-odds of "unknown", before the class is looked at
     labelled: Tensor  # (n, 2): the shares of its value from known and from unknown labels
 
 
@@ -66,30 +66,26 @@ class Solution:
             probs = probs * (1 - labelled[:, :1]) + smooth(soft * is_known[:, None]) / reach
         probs = probs.clamp(min=TINY)
 
-        # Class mass normalisation and the centred logits undo the model's bias, as far as there are
-        # signs of one. A model that is sure is taken to have none: the stream may be of one class.
-        logits = nodes.centred_logits(near.view_weights, classes)
-        aligned, distances = alignment(logits, near.embeddings, smooth, settings.centring)
+        # Class mass normalisation undoes the model's bias, as far as there are signs of one.
+        # A model that is sure of its answers is taken to have none: the stream may be of one class.
         signs = settings.balance_by_spread * near.spread + settings.balance_by_agreement * near.bias
-        debiasing = settings.alignment_weight * (1 - labelled[:, :1]) * aligned
-        debiasing -= (probs.sum(dim=0) + 1).log()
-        debiasing *= (trust * near.doubt * signs).clamp(0, 1)
-        balanced = (probs.log() + debiasing).softmax(dim=1)
+        balance = -(trust * near.doubt * signs).clamp(0, 1) * (probs.sum(dim=0) + 1).log()
+        balanced = (probs.log() + balance).softmax(dim=1)
 
         # Centroids draw each cluster to one class, and classes that seem absent give way.
         cosines = centroid_cosines(near.cosines, balanced, settings.sharpness)
         closeness = trust * near.spread * smooth(cosines)
         presence = (balanced.amax(dim=0) * balanced.mean(dim=0).clamp(min=1e-5)).log()
-        affinity = debiasing + trust * settings.presence_weight * presence
-        affinity += settings.centroid_weight * closeness
+        prior = balance + trust * settings.presence_weight * presence
+        affinity = prior + settings.centroid_weight * closeness
 
+        # An image is unknown if it is much further from its centroid than the stream's closest.
         final = _final_probs(probs, affinity, own, labelled, settings)
         winners = final.argmax(dim=1, keepdim=True)
-        odds = node_odds(closeness, winners, aligned, distances, settings)
-        odds += stream_odds(near, probs.gather(1, winners).mean(), trust, settings)
-        odds += name_odds(near, smooth, settings)
-        evidence = Evidence(probs, affinity, odds, labelled)
-        of_nodes = classes[winners[:, 0]], _unknown_scores(final, evidence, settings)
+        odds = stream_odds(near, closeness.gather(1, winners), trust, settings)
+        odds = odds + name_odds(near, smooth, settings)
+        evidence = Evidence(probs, affinity, closeness, odds, labelled)
+        of_nodes = classes[winners[:, 0]], _scores(final, evidence, settings)
         return cls(near, num_classes, settings, classes, trust, anchor, evidence, of_nodes)
 
     def predict(self, samples: Samples) -> tuple[Tensor, Tensor]:
@@ -104,7 +100,7 @@ class Solution:
         degree = links.sum(dim=1, keepdim=True)
         links = torch.where(is_node, cosines == cosines[:, :1], links)
         links = links / links.sum(dim=1, keepdim=True)
-        probs, affinity, odds, labelled = (
+        probs, affinity, closeness, odds, labelled = (
             F.embedding_bag(nearest, values, mode="sum", per_sample_weights=links)
             for values in self.evidence
         )
@@ -118,10 +114,10 @@ class Solution:
         pull = torch.where(is_node, 1, attached * 2 * degree / (2 * degree + self.anchor))
         probs = own.lerp(self._widen(probs), pull).clamp(min=TINY)
         affinity = attached * self._widen(affinity, affinity.amin(dim=1, keepdim=True))
-        odds = self._widen(odds, odds.amin(dim=1, keepdim=True))
         odds -= settings.known_while_sparse * (1 - resembles)
         final = _final_probs(probs, affinity, own, labelled, settings)
-        return final, _unknown_scores(final, Evidence(probs, affinity, odds, labelled), settings)
+        evidence = Evidence(probs, affinity, self._widen(closeness), odds, labelled)
+        return final, _scores(final, evidence, settings)
 
     @cached_property
     def _low_degree(self) -> Tensor:
@@ -147,14 +143,13 @@ def _reach(labels: Tensor, settings: Settings) -> Tensor:
 def _final_probs(
     probs: Tensor, affinity: Tensor, own: Tensor, labelled: Tensor, settings: Settings
 ) -> Tensor:
-    """The graph's and the image's own, in a geometric mean. Labels take the place of the latter."""
+    """An image's own soft label counts less, the more that known labels reach the image."""
     own_weight = settings.own_weight * (1 - labelled[:, :1])
-    logits = probs.log() + affinity + own_weight * (own + OWN_FLOOR).log()
-    return (logits / (1 + own_weight)).softmax(dim=1)
+    return (probs.log() + affinity + own_weight * (own + OWN_FLOOR).log()).softmax(dim=1)
 
 
-def _unknown_scores(final: Tensor, evidence: Evidence, settings: Settings) -> Tensor:
-    confidence, classes = final.max(dim=1, keepdim=True)
-    odds = evidence.unknown_odds.gather(1, classes) - settings.known_by_confidence * confidence
-    known, unknown = evidence.labelled.unbind(dim=1)
-    return (odds[:, 0].sigmoid() * (1 - known - unknown) + unknown).clamp(0, 1)
+def _scores(final: Tensor, evidence: Evidence, settings: Settings) -> Tensor:
+    """The unknown scores, in which labels count as far as they reach an image."""
+    probs, _, closeness, odds, labelled = evidence
+    scores = unknown_scores(odds, final, probs, closeness, settings)
+    return (scores * (1 - labelled.sum(dim=1)) + labelled[:, 1]).clamp(0, 1)

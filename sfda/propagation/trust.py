@@ -15,7 +15,7 @@ ENOUGH_KAPPA = 0.3
 
 def merits(agreements: Tensor, confidences: Tensor, settings: Settings) -> Tensor:
     """The logarithms of the views' weights, up to a constant."""
-    return settings.merit_weight * (agreements + confidences)
+    return settings.agreement_weight * agreements + settings.confidence_weight * confidences
 
 
 def guide_trust(along_guide: Tensor, along_own: Tensor) -> Tensor:
@@ -52,9 +52,12 @@ def graph_trust(labels: Tensor, settings: Settings) -> Tensor:
 
 
 def debiased_classes(samples: Samples) -> Tensor:
-    """Each view's likeliest class once the stream's mean logit of each class is removed: (n, V)."""
-    found = []
-    for lead, listed in zip(samples.leads.unbind(1), samples.classes.unbind(1), strict=True):
+    """Each view's likeliest class once the stream's mean logit of each class is removed: (n, V).
+
+    A class that is not among an image's likeliest counts as the last of these.
+    """
+    leads, found = samples.logits - samples.logits[:, :, -1:], []
+    for lead, listed in zip(leads.unbind(1), samples.classes.unbind(1), strict=True):
         sums = lead.new_zeros(int(listed.max()) + 1).index_add(0, listed.flatten(), lead.flatten())
         found.append(listed.gather(1, (lead - sums[listed] / len(lead)).argmax(1, keepdim=True)))
     return torch.cat(found, dim=1)

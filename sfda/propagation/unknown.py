@@ -1,4 +1,4 @@
-"""The log-odds that a node is of no known class."""
+"""The unknown score: a logistic function of the graph's evidence."""
 
 from collections.abc import Callable
 
@@ -7,44 +7,21 @@ from torch import Tensor
 from sfda.propagation.neighbourhood import Neighbourhood
 from sfda.propagation.settings import Settings
 
+# The quantile of the nodes' cosines to their centroids that a known image reaches.
+CLOSE = 0.8
+
 
 def stream_odds(
-    near: Neighbourhood, consensus: Tensor, trust: Tensor, settings: Settings
+    near: Neighbourhood, closeness: Tensor, trust: Tensor, settings: Settings
 ) -> Tensor:
-    """The part that all nodes share.
-
-    ``consensus`` is their classes' mean propagated probability, and ``trust`` that in the graph.
-    """
+    """The part of the log-odds that all images share, from each node's cosine to its centroid."""
     return (
         settings.unknown_bias
-        + settings.unknown_by_class_bias * near.bias
-        - settings.known_by_consensus * consensus
-        - settings.known_while_short / len(near.points) ** 0.5
-        - settings.known_while_sparse * (1 - trust) ** 2
-        - settings.known_while_unguided * (1 - near.guide_trust)
+        + settings.known_by_centroid * closeness.quantile(CLOSE)
+        - settings.known_by_agreement * near.agreement
+        - settings.known_while_short / len(closeness) ** 0.5
+        - settings.known_while_sparse * (1 - trust)
     )
-
-
-def node_odds(
-    closeness: Tensor, winners: Tensor, aligned: Tensor, distances: Tensor, settings: Settings
-) -> Tensor:
-    """Each node's own part, if it is given each class: (n, C).
-
-    Classes differ in how compact they are, so a node is compared with its class's closest member.
-
-    Args:
-        closeness: (n, C) cosines to the centroids.
-        winners: (n, 1) classes.
-        aligned: (n, C), and
-        distances: (n,), from ``alignment``.
-        settings: The weights.
-    """
-    closest = closeness.new_zeros(closeness.shape[1]).scatter_reduce(
-        0, winners[:, 0], closeness.gather(1, winners)[:, 0], "amax", include_self=False
-    )
-    of_any_class = settings.unknown_by_distance * (distances - distances.mean())
-    of_any_class -= settings.known_by_alignment * aligned.amax(dim=1)
-    return settings.known_by_centroid * (closest - closeness).relu() + of_any_class[:, None]
 
 
 def name_odds(
@@ -54,3 +31,16 @@ def name_odds(
     weight = near.view_weights[near.nodes.embeddings.shape[1] :].sum()
     fit = smooth(near.nodes.logits[:, -1, :1]) - settings.name_logit
     return -settings.known_by_names * weight * fit
+
+
+def unknown_scores(
+    odds: Tensor, final: Tensor, propagated: Tensor, closeness: Tensor, settings: Settings
+) -> Tensor:
+    """Lower the (n, 1) log-odds by the evidence for each image's class. The rest are (n, C)."""
+    confidence, classes = final.max(dim=1, keepdim=True)
+    known = (
+        settings.known_by_confidence * confidence
+        + settings.known_by_neighbours * propagated.gather(1, classes)
+        + settings.known_by_centroid * closeness.gather(1, classes)
+    )
+    return (odds - known)[:, 0].sigmoid()
