@@ -15,10 +15,13 @@ variants:
   source_only: {model.norm: frozen}
   no loss:
     grid: &labelers
-      model.pseudo_labeler: [MeanTeacherLabeler, GMMLabeler]
+      model.pseudo_labeler: [MeanTeacherLabeler, GMMLabeler, PropagatedLabeler]
   cross-entropy:
     model.loss: {cross_entropy: CrossEntropyLoss}
     grid: *labelers
+  perfect labels:
+    model.loss: {cross_entropy: CrossEntropyLoss}
+    model.pseudo_labeler: SimulatedLabeler
   COMET loss:
     model.loss:
       contrastive: ContrastiveLoss
