@@ -11,7 +11,7 @@ variants:
   one view: {config: auto, model.memories.reservoir.init_args.target_statistics: false}
   threshold:
     config: auto
-    grid: {model.threshold: [0.58, 0.7]}
+    grid: {model.threshold: [0.4, 0.6]}
   anchoring:
     config: auto
     grid: {model.memories.evidence.init_args.anchoring: [0.01, 0.2]}

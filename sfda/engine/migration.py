@@ -18,6 +18,10 @@ from sfda.predictors import PropagationPredictor
 
 OLD_PREDICTOR, OLD_THRESHOLD = "EvidencePredictor", 0.38
 RESERVOIR = "memories.reservoir."
+# The settings that come closest to its rejection, which did not grow where the model was weak.
+OLD_REJECTION = {
+    "unknown_bias": 1.4, "known_by_neighbours": 0, "known_by_agreement": 0, "known_while_short": 0,
+}  # fmt: skip
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +58,7 @@ def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     threshold = _threshold(components["predictor"]["arguments"]["threshold"])
     reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
     predictor = PropagationPredictor(threshold)
-    memories = {"reservoir": reservoir, "evidence": LabelPropagation(known_while_short=0)}
+    memories = {"reservoir": reservoir, "evidence": LabelPropagation(**OLD_REJECTION)}
     return {"predictor": predictor, "memories": memories, "guide": None}
 
 
