@@ -38,6 +38,7 @@ class LabelPropagation(Memory):
             return None
         key = self.reservoir.edition, self.reservoir.labels.device
         if self._solved is None or self._solved[0] != key:
+            self._solved = None  # Frees the last solution's memory for the next.
             neighbourhood = Neighbourhood.of(self.reservoir.samples, self.settings)
             self._solved = key, Solution.of(neighbourhood, self.num_classes, self.settings)
         return self._solved[1]
