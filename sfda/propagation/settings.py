@@ -66,8 +66,8 @@ class Settings:
     label_reach: float = 0.2
 
     def __post_init__(self) -> None:
+        highest = {"width": 1e4, "duplicate_cosine": 1, "guide_share": 1, "label_reach": 1}
         for name, value in vars(self).items():
-            is_share = name in ("duplicate_cosine", "guide_share", "label_reach")
-            check_range(name, value, 0, 1 if is_share else 1e4)
+            check_range(name, value, 0, highest.get(name, 1e3))
         for name in ("width", "neighbours", "anchoring", "sharpness", "label_reach"):
             positive(name, getattr(self, name))

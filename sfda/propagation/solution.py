@@ -84,8 +84,9 @@ class Solution:
         winners = final.argmax(dim=1, keepdim=True)
         odds = stream_odds(near, closeness.gather(1, winners), trust, settings)
         odds = odds + name_odds(near, smooth, settings)
+        scores = unknown_scores(odds, final, probs, closeness, labelled, settings)
         evidence = Evidence(probs, affinity, closeness, odds, labelled)
-        of_nodes = classes[winners[:, 0]], _scores(final, evidence, settings)
+        of_nodes = classes[winners[:, 0]], scores
         return cls(near, num_classes, settings, classes, trust, anchor, evidence, of_nodes)
 
     def predict(self, samples: Samples) -> tuple[Tensor, Tensor]:
@@ -116,8 +117,7 @@ class Solution:
         affinity = attached * self._widen(affinity, affinity.amin(dim=1, keepdim=True))
         odds -= settings.known_while_sparse * (1 - resembles)
         final = _final_probs(probs, affinity, own, labelled, settings)
-        evidence = Evidence(probs, affinity, self._widen(closeness), odds, labelled)
-        return final, _scores(final, evidence, settings)
+        return final, unknown_scores(odds, final, probs, self._widen(closeness), labelled, settings)
 
     @cached_property
     def _low_degree(self) -> Tensor:
@@ -146,10 +146,3 @@ def _final_probs(
     """An image's own soft label counts less, the more that known labels reach the image."""
     own_weight = settings.own_weight * (1 - labelled[:, :1])
     return (probs.log() + affinity + own_weight * (own + OWN_FLOOR).log()).softmax(dim=1)
-
-
-def _scores(final: Tensor, evidence: Evidence, settings: Settings) -> Tensor:
-    """The unknown scores, in which labels count as far as they reach an image."""
-    probs, _, closeness, odds, labelled = evidence
-    scores = unknown_scores(odds, final, probs, closeness, settings)
-    return (scores * (1 - labelled.sum(dim=1)) + labelled[:, 1]).clamp(0, 1)

@@ -34,13 +34,22 @@ def name_odds(
 
 
 def unknown_scores(
-    odds: Tensor, final: Tensor, propagated: Tensor, closeness: Tensor, settings: Settings
+    odds: Tensor,
+    final: Tensor,
+    propagated: Tensor,
+    closeness: Tensor,
+    labelled: Tensor,
+    settings: Settings,
 ) -> Tensor:
-    """Lower the (n, 1) log-odds by the evidence for each image's class. The rest are (n, C)."""
+    """Lower the (n, 1) log-odds by the (n, C) evidence for each image's class.
+
+    Known and unknown labels count by their (n, 2) shares in ``labelled``.
+    """
     confidence, classes = final.max(dim=1, keepdim=True)
     known = (
         settings.known_by_confidence * confidence
         + settings.known_by_neighbours * propagated.gather(1, classes)
         + settings.known_by_centroid * closeness.gather(1, classes)
     )
-    return (odds - known)[:, 0].sigmoid()
+    scores = (odds - known)[:, 0].sigmoid()
+    return (scores * (1 - labelled.sum(dim=1)) + labelled[:, 1]).clamp(0, 1)
