@@ -41,7 +41,8 @@ class Pair:
 
     Args:
         source: The folder that the model is trained on. A stock ImageNet model has none.
-        target: The folder that streams are drawn from.
+        target: The folder that streams are drawn from. Without one, they are the other half of the
+            source's images, as a cheap camera would have taken them.
         backbone: The network.
         classes: How many of the source's classes the model knows. The seed chooses them.
         recipe: Plain cross-entropy and a linear head, or that of ``sfda fit --config source``.
@@ -49,7 +50,7 @@ class Pair:
     """
 
     source: str | None
-    target: str
+    target: str | None
     backbone: str
     classes: int
     recipe: Literal["plain", "ours"] = "plain"
@@ -76,15 +77,20 @@ PAIRS = {
     "cartoon-photo": Pair("pacs/cartoon", "pacs/photo", VIT, 2),
     "mnist-usps": Pair("digits/mnist", "digits/usps", SMALL_CNN, 6, "ours"),
     "imagenet-dslr": Pair(None, DSLR, RESNET, 1000),
-    # These pairs, all microscopy, ConvNeXt and MobileNetV2 played no part in choosing any setting.
-    "jiangxi-cellavision": Pair("cells/jiangxi", "cells/cellavision", RESNET, 3, untouched=True),
-    "cellavision-jiangxi": Pair(
-        "cells/cellavision", "cells/jiangxi", MOBILENET_V2, 3, untouched=True
-    ),
-    "cartoon-sketch": Pair("pacs/cartoon", "pacs/sketch", CONVNEXT, 5, untouched=True),
-    "amazon-dslr": Pair(AMAZON, DSLR, MOBILENET_V2, 20, untouched=True),
-    "grocery-reversed": Pair("grocery/test", "grocery/train", CONVNEXT, 30, untouched=True),
-    "mnistm-usps": Pair("digits/mnistm", "digits/usps", SMALL_CNN, 6, untouched=True),
+    "jiangxi-cellavision": Pair("cells/jiangxi", "cells/cellavision", RESNET, 3),
+    "cellavision-jiangxi": Pair("cells/cellavision", "cells/jiangxi", MOBILENET_V2, 3),
+    "cartoon-sketch": Pair("pacs/cartoon", "pacs/sketch", CONVNEXT, 5),
+    "amazon-dslr": Pair(AMAZON, DSLR, MOBILENET_V2, 20),
+    "grocery-reversed": Pair("grocery/test", "grocery/train", CONVNEXT, 30),
+    "mnistm-usps": Pair("digits/mnistm", "digits/usps", SMALL_CNN, 6),
+    "scenes": Pair("intel_scenes/photos", None, RESNET, 4),
+    "flowers": Pair("flowers/flickr", None, MOBILENET, 3),
+    # None of these images played a part in choosing any setting.
+    "resisc-sentinel": Pair("eurosat/resisc", "eurosat/sentinel2", RESNET, 9, untouched=True),
+    "sentinel-resisc": Pair("eurosat/sentinel2", "eurosat/resisc", MOBILENET_V2, 7, untouched=True),
+    "colon": Pair("colon/train_split", None, EFFICIENTNET, 3, untouched=True),
+    "leaves": Pair("plants/plantvillage", None, CONVNEXT, 10, untouched=True),
+    "waste": Pair("trashnet/photos", None, VIT, 4, untouched=True),
 }
 
 
@@ -105,13 +111,15 @@ def source_images(pair: Pair, root: Path, seed: int) -> tuple[ImageSet, ImageSet
     """The images of the known classes to train on, and a fifth that is held out."""
     assert pair.source is not None
     random, images = np.random.default_rng(seed), find_images(root / pair.source)
+    images = images if pair.target else images.subset(range(0, len(images), 2))
     images = images.only(list(random.permutation(images.class_names)[: pair.classes]))
     held, kept = np.split(random.permutation(len(images)), [len(images) // 5])
     return images.subset(np.sort(kept)), images.subset(held)
 
 
 def target_images(pair: Pair, root: Path) -> ImageSet:
-    images = find_images(root / pair.target)
+    images = find_images(root / str(pair.target or pair.source))
+    images = images if pair.target else images.subset(range(1, len(images), 2))
     return images if pair.source else images.only([*IN_IMAGENET, *NOT_IN_IMAGENET])
 
 

@@ -42,6 +42,8 @@ class Domain:
     def __init__(self, pair: Pair, root: Path, model: SourceModel, seed: int) -> None:
         self.model, self.random = model, torch.Generator().manual_seed(seed)
         images = self._read(target_images(pair, root), most=3000)
+        if not pair.target:
+            images = images._replace(images=self._by_cheap_camera(images.images))
         held, kept = torch.arange(len(images.labels)).tensor_split([len(images.labels) // 5])
         self.held_out, self.pool = images.take(held), images.take(kept)
         self.at_home = self._read(source_images(pair, root, seed)[1]) if pair.source else None
@@ -64,6 +66,7 @@ class Domain:
         yield "bursts", bursts
         yield "near-duplicates", bursts._replace(images=self._jitter(bursts.images))
         yield "first 64", closed.first(64)
+        yield "first 128, open", opened.first(128)
         yield "batch size 1", closed.first(128)._replace(batch_size=1)
         unknown = (labels == self.model.num_classes).nonzero()[: LENGTH // 2, 0]
         yield "only unknown", self.pool.take(unknown)
@@ -102,6 +105,14 @@ class Domain:
         gain = 0.95 + 0.1 * torch.rand(len(images), 1, 1, 1, generator=self.random)
         noise = 2 * torch.randn(images.shape, generator=self.random)
         return (moved * gain + noise).clamp(0, 255).round().to(torch.uint8)
+
+    def _by_cheap_camera(self, images: Tensor) -> Tensor:
+        """Half the resolution, a warm cast, less contrast, and sensor noise."""
+        small = F.interpolate(images.float(), scale_factor=0.5, mode="bilinear", antialias=True)
+        small = 20 + small * torch.tensor([0.85, 0.78, 0.68]).view(3, 1, 1)
+        small += 3 * torch.randn(small.shape, generator=self.random)
+        blurred = F.interpolate(small, images.shape[2:], mode="bilinear")
+        return blurred.clamp(0, 255).round().to(torch.uint8)
 
     def _with_blanks(self, stream: Stream) -> Stream:
         """A third of the frames are black but for sensor noise."""
