@@ -23,6 +23,7 @@ EFFICIENTNET = "efficientnet_b0.ra_in1k"
 CONVNEXT = "convnext_atto.d2_in1k"
 MOBILENET_V2 = "mobilenetv2_100.ra_in1k"
 SMALL_CNN = "small_cnn"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # For the presets that train.
 
 # Model-labelled: the ImageNet class of each Office-31 class that has one, and those without.
 IN_IMAGENET = {

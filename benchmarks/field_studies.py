@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import fields
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from field_pairs import DEVICE
 from field_streams import Domain, Stream, rejecting_only_if_open, score, unadapted
 from torch import Tensor, nn
 
@@ -26,7 +28,7 @@ ABLATIONS = {
     "duplicate_cosine": 1.0, "neighbours": 4, "rank_decay": 0, "agreement_weight": 0,
     "confidence_weight": 0, "guide_share": 0, "few_classmates": 0, "anchoring": 1,
     "balance_by_spread": 0, "balance_by_agreement": 0, "sharpness": 1, "centroid_weight": 0,
-    "presence_weight": 0, "own_weight": 0, "unknown_bias": 4.1, "known_by_confidence": 0,
+    "presence_weight": 0, "own_weight": 0, "unknown_bias": 3.4, "known_by_confidence": 0,
     "known_by_neighbours": 0, "known_by_centroid": 0, "known_by_agreement": 0,
     "known_while_short": 0, "known_while_sparse": 0, "width": 32,
 }  # fmt: skip
@@ -79,15 +81,16 @@ def preset(name: str, domain: Domain) -> Rows:
         if name not in ("auto", "distil"):
             options = rejecting_only_if_open(options, stream, domain.model.num_classes)
         size, start = len(stream.labels), time.process_time()
-        adapter = Adapter(domain.model, num_samples=size, **options)
+        adapter = Adapter(deepcopy(domain.model).to(DEVICE), num_samples=size, **options)
+        images = stream.images.to(DEVICE)
         for epoch in range(epochs):
             if adapter.full_pass_readers(epoch):
-                in_order = (Batch(stream.images[ids], ids) for ids in torch.arange(size).split(64))
+                in_order = (Batch(images[ids], ids) for ids in torch.arange(size).split(64))
                 adapter.survey(adapter.full_dataset_pass(in_order), epoch, epoch / epochs)
             order = torch.randperm(size, generator=domain.random)
             for done, ids in enumerate(batches := order.split(batch_size), start=1):
                 progress = (epoch + done / len(batches)) / epochs
-                batch = Batch(stream.images[ids], ids)
+                batch = Batch(images[ids], ids, stream.labels[ids].to(DEVICE))
                 adapter.adapt(batch, adapter.optimization.optimize, epoch, progress)
         seconds = time.process_time() - start
         yield _frozen(domain, _held_out(domain, stream), kind, name, adapter) | {"seconds": seconds}
@@ -216,7 +219,7 @@ def _held_out(domain: Domain, stream: Stream) -> Stream:
 def _frozen(domain: Domain, held: Stream, name: str, variant: str, adapter: Adapter) -> dict:
     batches = domain.model.preprocessing.crop(held.images).split(32)
     logits = torch.cat([domain.model(images).logits for images in batches])
-    predicted = torch.cat([adapter.predict(images).labels for images in batches])
+    predicted = torch.cat([adapter.predict(images).labels.cpu() for images in batches])
     return _row(held, logits, predicted, name, variant)
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import cosine_similarity
 
+from sfda import InputError
 from sfda.predictors import PropagationPredictor
 from sfda.propagation import Neighbourhood, Samples, Settings, Solution
 from sfda.propagation.centroids import centroid_cosines
@@ -125,6 +126,20 @@ def test_clusters_without_a_class_are_unknown():
     right = predict(samples_of([logits], embeddings)) == labels
     assert share(right[labels == CLASSES]) > 0.8
     assert share(right[labels < CLASSES]) > 0.95
+
+
+def test_unknown_clusters_are_found_in_a_short_stream():
+    logits, embeddings, labels = clusters([0, 1, 2, 3, 4, 5, 6, 7], count=80, lead=5)
+    rejected = predict(samples_of([logits], embeddings)) == CLASSES
+    assert share(rejected[labels == CLASSES]) > 0.8
+    assert not rejected[labels < CLASSES].any()
+
+
+@pytest.mark.parametrize("name", ["width", "neighbours"])
+@pytest.mark.parametrize("value", [0, 0.5, 2.5])
+def test_counts_are_whole_numbers(name, value):
+    with pytest.raises(InputError, match=f"{name} must be a whole number"):
+        Settings(**{name: value})
 
 
 def test_nodes_are_answered_as_any_image_is():

@@ -41,7 +41,7 @@ class Neighbourhood:
         views, is_guided = samples.embeddings.shape[1], bool(samples.guide_features.shape[1])
 
         # Duplicates become one node. The witness of similarity is the guide, if there is one.
-        spaces = unit_embeddings(samples, width := int(settings.width))
+        spaces = unit_embeddings(samples, settings.width)
         witnesses = spaces[-1:] if is_guided else spaces
         joined = torch.cat([directions(x, x.mean(dim=0)) for x in witnesses], dim=1)
         witnessed = joined @ joined.T / len(witnesses)
@@ -79,7 +79,7 @@ class Neighbourhood:
             shared = shared.lerp(covariances * (NARROWER if reads_names else 1), trust)
         return cls(
             nodes=nodes,
-            width=width,
+            width=settings.width,
             duplicate=duplicate,
             view_weights=weights,
             guide_trust=trust,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sfda._utils.errors import check_range, positive
+from sfda._utils.errors import InputError, check_range, positive
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class Settings:
     centroid_weight: float = 18.0
     presence_weight: float = 2.8
     own_weight: float = 0.65
-    unknown_bias: float = 4.6
-    known_by_confidence: float = 3.1
-    known_by_neighbours: float = 3.0
+    unknown_bias: float = 3.9
+    known_by_confidence: float = 3.5
+    known_by_neighbours: float = 2.6
     known_by_centroid: float = 12.5
     known_by_names: float = 0.35
-    known_by_agreement: float = 2.7
-    known_while_short: float = 18.0
-    known_while_sparse: float = 2.5
+    known_by_agreement: float = 1.7
+    known_while_short: float = 10.0
+    known_while_sparse: float = 1.6
     name_logit: float = 8.0
     label_anchoring: float = 10.0
     label_reach: float = 0.2
@@ -69,5 +69,8 @@ class Settings:
         highest = {"width": 1e4, "duplicate_cosine": 1, "guide_share": 1, "label_reach": 1}
         for name, value in vars(self).items():
             check_range(name, value, 0, highest.get(name, 1e3))
-        for name in ("width", "neighbours", "anchoring", "sharpness", "label_reach"):
+        for name in ("anchoring", "sharpness", "label_reach"):
             positive(name, getattr(self, name))
+        for name in ("width", "neighbours"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise InputError(f"{name} must be a whole number from 1 on, got {value}.")
