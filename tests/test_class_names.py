@@ -1,5 +1,7 @@
 """Class names as evidence, through a vision-language guide."""
 
+from pathlib import Path
+
 import pytest
 import recording
 import torch
@@ -65,7 +67,7 @@ def test_a_stream_with_names_carries_on_and_leaves_a_plain_model(siglip):
 
 
 def test_a_run_shows_zero_shot_beside_its_own_score(siglip, source_folder, target_images, capsys):
-    options = {"model.source": source_folder, "model.guide": siglip, "report": False}
+    options = {"model.source": source_folder, "model.guide": siglip, "report": True}
     results = run("fit", target_images, "named", **options)
     images, labels = load_images(target_images)
     adapter = Adapter.from_preset("auto", SourceModel.load(source_folder), guide=siglip)
@@ -75,6 +77,7 @@ def test_a_run_shows_zero_shot_beside_its_own_score(siglip, source_folder, targe
     assert expected != results["metrics"]["argmax_accuracy"]
     print_summary(results, "named")
     assert "Zero-shot" in capsys.readouterr().out
+    assert f"Zero-shot {100 * expected:.1f}" in Path("named/report.html").read_text("utf-8")
 
 
 def test_another_transformers_model_is_no_guide(tmp_path):
