@@ -11,9 +11,10 @@ from typing import Any
 
 import pandas as pd
 import torch
-from field_pairs import PAIRS, SMALL_CNN, source_model
+from field_pairs import DEVICE, PAIRS, SMALL_CNN, source_model
 from field_streams import Domain, Stream, rejecting_only_if_open, score, unadapted
 
+import sfda
 from sfda import Adapter, SourceModel, presets
 from sfda.reporting.collapse import compare
 from sfda.reporting.health import ENOUGH_IMAGES, WINDOW
@@ -23,16 +24,16 @@ FACTORS = [0.1, 1, 1, 10, 100]
 STREAMS = ["closed", "closed", "partial", "open 35%", "open-partial", "long tail", "sorted",
            "one class", "no shift"]  # fmt: skip
 BATCH, PHOTOS = 32, 384  # Streams of photos are cut short.
-# How many runs each pair gets. Larger networks would cost too much.
-RUNS = {"usps-mnist": 80, "mnist-mnistm": 80, "mnist-mnistm-ours": 80, "photo-cartoon": 30,
-        "ucm-rsscn7": 30, "sketch-cartoon": 30, "imagenet-amazon": 24, "mnist-usps": 80,
-        "grocery": 40}  # fmt: skip
-UNTOUCHED = "mnist-usps", "grocery"  # These played no part in choosing the rule.
+# How many runs each pair gets. The rule is chosen on those whose networks are small.
+TUNING = {"usps-mnist": 60, "mnist-mnistm": 60, "mnist-mnistm-ours": 60, "mnist-usps": 60,
+          "mnistm-usps": 60, "photo-cartoon": 30, "ucm-rsscn7": 30, "sketch-cartoon": 30,
+          "grocery": 30, "flowers": 30, "imagenet-amazon": 20}  # fmt: skip
+UNTOUCHED = {name: 60 for name, pair in PAIRS.items() if pair.untouched}
 HARM = 15  # Points below the unadapted model.
 
 
 def record_pair(name: str, root: Path, models: Path, count: int) -> list[dict[str, Any]]:
-    pair, model = PAIRS[name], source_model(name, root, models, seed=0)
+    pair, model = PAIRS[name], source_model(name, root, models, seed=0).to(DEVICE)
     streams = dict(Domain(pair, root, model, seed=0).streams())
     grid = [(s, p, f) for s in STREAMS if s in streams for p in PRESETS for f in FACTORS]
     random.Random(name).shuffle(grid)
@@ -44,7 +45,7 @@ def record_pair(name: str, root: Path, models: Path, count: int) -> list[dict[st
             stream = stream.take(torch.linspace(0, len(stream.labels) - 1, PHOTOS).long())
         if kind not in source:
             with torch.no_grad():
-                batches = map(model, stream.images.split(BATCH))
+                batches = map(model, stream.images.to(DEVICE).split(BATCH))
                 logits, _, embeddings = map(torch.cat, zip(*batches, strict=True))
             source[kind] = {"source_logits": logits, "source_embeddings": embeddings.half()}
         run = {"pair": name, "stream": kind, "preset": preset, "factor": factor}
@@ -83,12 +84,12 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path("runs/alarm"), help="Recorded runs.")
     parser.add_argument("--untouched", action="store_true", help="Use the pairs set aside.")
     options, rows = parser.parse_args(), []
+    sfda.keep_freed_memory()
     options.cache.mkdir(parents=True, exist_ok=True)
-    for name, count in RUNS.items():
-        if (name in UNTOUCHED) == options.untouched:
-            if not (file := options.cache / f"{name}.pt").exists():
-                torch.save(record_pair(name, options.data, options.models, count), file)
-            rows += map(judge, torch.load(file))
+    for name, count in (UNTOUCHED if options.untouched else TUNING).items():
+        if not (file := options.cache / f"{name}.pt").exists():
+            torch.save(record_pair(name, options.data, options.models, count), file)
+        rows += map(judge, torch.load(file, "cpu"))
     runs = pd.DataFrame(rows)
     groups = {f"lose {HARM} points": -HARM, f"lose {2 * HARM} points": -2 * HARM}
     chosen = {name: runs.gain <= most for name, most in groups.items()} | {"gain": runs.gain > 0}
