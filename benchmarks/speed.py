@@ -67,7 +67,7 @@ def labeler_settings(name: str, work: Workload) -> dict[str, float]:
 def options(name: str, work: Workload) -> dict[str, Any]:
     kind = MeanTeacherLabeler if name == "comet" else SimulatedLabeler
     labeler = {"pseudo_labeler": kind(**s)} if (s := labeler_settings(name, work)) else {}
-    return {"lr": RATE, "compile": work.compile, **labeler}
+    return {"lr": RATE, "compile": work.compile, "guide": work.guide, **labeler}
 
 
 def through_cli(name: str, work: Workload) -> None:
@@ -88,7 +88,7 @@ def through_cli(name: str, work: Workload) -> None:
         flags |= {"model.backbone": work.network, "model.pretrained": "false"}
     else:
         flags |= {"model.source": work.model, "model.score_source": "false"}
-        flags |= {"model.compile": str(work.compile).lower()}
+        flags |= {"model.compile": str(work.compile).lower(), "model.guide": work.guide}
         flags |= {f"model.pseudo_labeler.{k}": v for k, v in labeler_settings(name, work).items()}
     set_up_process()
     with contextlib.redirect_stdout(io.StringIO()):
@@ -225,8 +225,9 @@ def main() -> None:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--precision", choices=["32", "bf16-mixed"], default="32")
     add("--workers", type=int, default=0, help="For our loader and the plain one alike.")
-    add("--steps", type=int, help="By default 4 for a ResNet on a CPU, and otherwise 40.")
+    add("--steps", type=int, help="By default 4 for a ResNet on a CPU, and otherwise 120.")
     add("--compile", action="store_true")
+    add("--guide", default=Workload.guide, help="A file with its weights, if there is no network.")
     add("--folder", type=Path, help="Keep the images and models here.")
     args = parser.parse_args()
     logging.disable(logging.INFO)
@@ -236,8 +237,8 @@ def main() -> None:
     print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for network, classes in product(args.networks, args.classes):
-            steps = args.steps or (4 if args.device == "cpu" and network != "small_cnn" else 40)
-            setting = args.device, args.precision, args.workers, args.compile
+            steps = args.steps or (4 if args.device == "cpu" and network != "small_cnn" else 120)
+            setting = args.device, args.precision, args.workers, args.compile, args.guide
             work = Workload(args.folder or Path(scratch), network, classes, steps, *setting)
             apart(work, work.write)
             for name in args.presets:

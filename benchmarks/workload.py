@@ -10,6 +10,7 @@ from PIL import Image
 
 from sfda import Adapter, Outputs, SourceModel
 from sfda.data import find_images
+from sfda.method import Method
 from sfda.models import Architecture
 
 BATCH = 64
@@ -25,6 +26,7 @@ class Workload:
     precision: str
     workers: int
     compile: bool = False
+    guide: str | None = Method.guide
 
     @property
     def images(self) -> Path:
