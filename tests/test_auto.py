@@ -8,7 +8,7 @@ import pytest
 import recording
 import timm
 import torch
-from helpers import predictions, run
+from helpers import load_images, predictions, run
 from safetensors.torch import load_file
 
 from sfda import Adapter, InputError, SourceModel
@@ -16,8 +16,9 @@ from sfda._utils.randomness import SampleRng
 from sfda.export import export_weights
 from sfda.memory import Reservoir
 from sfda.predictors import EntropyPredictor, MatchedEntropyPredictor
+from sfda.pseudo_labelers import PropagatedLabeler
 from sfda.testing import prepared
-from sfda.types import Outputs, PseudoLabels
+from sfda.types import Batch, Outputs, PseudoLabels
 
 IMAGES, LABELS = recording.generate([0, 1, 3, 4], 256, shifted=True)
 KNOWN = LABELS < 4
@@ -197,3 +198,30 @@ def test_the_matched_entropy_rejects_as_many_as_the_latest_labels_did():
         assert share(rejected) == pytest.approx(unknown / 200, abs=0.02)
         assert rejected[: rejected.sum()].all()  # The first have the highest entropies.
         assert torch.equal(predictor.for_model_folder(None)[1](outputs).labels, found)
+
+
+def test_distil_keeps_its_labels_and_then_runs_no_frozen_network(
+    model, target_images, guide_folder
+):
+    class Forgetful(PropagatedLabeler):
+        def remembers(self, rng):
+            return False
+
+    images, runs = load_images(target_images)[0], []
+    for labeler in (PropagatedLabeler(), Forgetful()):
+        options = {"pseudo_labeler": labeler, "guide": guide_folder, "num_samples": len(images)}
+        adapter = Adapter.from_preset("distil", model, **options)
+        batches = [Batch(images[ids], ids) for ids in torch.arange(len(images)).split(32)]
+        adapter.survey(adapter.full_dataset_pass(batches), 0, 0)
+        optimize = adapter.optimization.optimize
+        steps = [adapter.adapt(batch, optimize, epoch) for epoch in range(3) for batch in batches]
+        runs.append(([len(step.outputs.views) for step in steps], adapter.model.state_dict()))
+        adapter.teach(images[:2], ["unknown"] * 2)
+        assert adapter.adapt(batches[0], optimize, 3).outputs.views
+    assert [counts for counts, _ in runs] == [[4, 4, 4, 4, 0, 0], [4] * 6]
+    torch.testing.assert_close(runs[0][1], runs[1][1], rtol=0, atol=0)
+
+
+def test_a_run_goes_on_when_the_guide_is_no_longer_its_witness(fit, guide_folder):
+    options = {"model.guide": guide_folder, "trainer.max_epochs": 3, "report": True}
+    assert "neighbour_agreement" in fit("run", "distil", **options)["health"]

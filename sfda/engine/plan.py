@@ -28,6 +28,7 @@ class Plan:
         clean_view: The student's own pass over the batch.
         preselects: Whether samples that the labeler rules out can go without gradient in it.
         views: Those made with the student's pass, which every component can read.
+        labeler_views: The names of those among them that only the labeler and its memories read.
         loss_views: Those made for an update alone, once the batch is labelled.
         predictor_views: Those of a frozen prediction.
         survey_views: Those of the full-dataset pass.
@@ -60,6 +61,9 @@ class Plan:
         self._declared(components, survey=True)  # Refuses two different views under one name.
         declared = self._declared(components)
         self.views = self._shared(components)
+        labelling = _with_memories(components_in(labeler))
+        others = _with_memories(part for part in components if part not in labelling)
+        self.labeler_views = self.views.keys() - self._declared(others).keys()
         self.loss_views = {name: view for name, view in declared.items() if name not in self.views}
         self.predictor_views = self._shared(_with_memories(components_in(predictor)))
         readers = [component for component in components if component.surveys != "never"]

@@ -46,10 +46,12 @@ class Runner:
     def forward(self) -> Outputs:
         """The student's outputs, with the views that every component can read."""
         plan = self.plan
-        others = {name: view for name, view in plan.views.items() if view != plan.clean_view}
+        spared = plan.labeler_views if plan.labeler.remembers(self.batch.rng) else ()
+        wanted = {name: view for name, view in plan.views.items() if name not in spared}
+        others = {name: view for name, view in wanted.items() if view != plan.clean_view}
         views = self._run_each(others)  # First, since the teacher's may preselect samples.
         outputs = self._run_student(views.get("teacher"))
-        views |= {name: outputs.detach() for name in plan.views if name not in others}
+        views |= {name: outputs.detach() for name in wanted if name not in others}
         images = self.batch.whole_images() if plan.reads_images else None
         return replace(outputs, views=views, images=images)
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from sfda._utils.randomness import SampleRng
 from sfda.component import Component
 from sfda.types import Outputs, PseudoLabels
 
@@ -12,7 +13,7 @@ from sfda.types import Outputs, PseudoLabels
 class PseudoLabeler(Component, ABC):
     """Turns a batch's outputs into pseudo-labels. It runs without gradient."""
 
-    shortcuts = ("preselect",)
+    shortcuts = ("preselect", "remembers")
 
     @abstractmethod
     def forward(self, outputs: Outputs) -> PseudoLabels:
@@ -25,6 +26,13 @@ class PseudoLabeler(Component, ABC):
         Selecting one of them is an error. The ``ids`` are on the host.
         """
         return None
+
+    def remembers(self, rng: SampleRng) -> bool:
+        """Whether it kept the labels of ``rng.ids`` from an earlier epoch.
+
+        The views that only it and its memories read are then left out of this step.
+        """
+        return False
 
 
 def label_by_score(

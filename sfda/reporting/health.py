@@ -60,7 +60,8 @@ class Health:
         while sum(batch.shape[1] for batch in self._window[1:]) >= WINDOW:
             del self._window[0]
         if new := self._to_compare(step):
-            earlier = self._compared or [rows[:0] for rows in new]
+            same_witness = self._compared and self._compared[-1].shape[1] == new[-1].shape[1]
+            earlier = self._compared if same_witness else [rows[:0] for rows in new]
             self._compared = [torch.cat(both)[-WINDOW:] for both in zip(earlier, new, strict=True)]
         self._progress, self._step_scale = step.outputs.progress, step.logged.get("step_scale")
 
