@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import fields
-from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -13,7 +12,7 @@ from field_pairs import DEVICE
 from field_streams import Domain, Stream, rejecting_only_if_open, score, unadapted
 from torch import Tensor, nn
 
-from sfda import Adapter, presets
+from sfda import Adapter, SourceModel, presets
 from sfda.labelling.selection import choose
 from sfda.memory import LabelPropagation
 from sfda.models.hugging_face import load_zero_shot
@@ -68,20 +67,21 @@ def handover(domain: Domain) -> Rows:
             yield _frozen(domain, absent, name, "model folder, absent classes", plain)
 
 
-def preset(name: str, domain: Domain) -> Rows:
-    """Held-out images, by a preset at its own settings, after 320 images for all of its epochs.
+def preset(name: str, most_epochs: int, domain: Domain) -> Rows:
+    """Held-out images, by a preset at its own settings, after 320 images for its epochs.
 
     Like the unadapted model, a published method rejects only where images are unknown.
     """
     config = presets.read_config(presets.find_config(name))
-    epochs = config.get("trainer", {}).get("max_epochs", 1)
+    epochs = min(config.get("trainer", {}).get("max_epochs", 1), most_epochs)
+    model = _with_source_statistics(domain) if name == "owttt" else deepcopy(domain.model)
     batch_size = config.get("data", {}).get("batch_size", 64)
     for kind, whole in _some(domain, "closed", "open 35%"):
         stream, options = whole.first(320), presets.method_options(name)
         if name not in ("auto", "distil"):
             options = rejecting_only_if_open(options, stream, domain.model.num_classes)
         size, start = len(stream.labels), time.process_time()
-        adapter = Adapter(deepcopy(domain.model).to(DEVICE), num_samples=size, **options)
+        adapter = Adapter(model.to(DEVICE), num_samples=size, **options)
         images = stream.images.to(DEVICE)
         for epoch in range(epochs):
             if adapter.full_pass_readers(epoch):
@@ -90,7 +90,7 @@ def preset(name: str, domain: Domain) -> Rows:
             order = torch.randperm(size, generator=domain.random)
             for done, ids in enumerate(batches := order.split(batch_size), start=1):
                 progress = (epoch + done / len(batches)) / epochs
-                batch = Batch(images[ids], ids, stream.labels[ids].to(DEVICE))
+                batch = Batch(images[ids], ids)
                 adapter.adapt(batch, adapter.optimization.optimize, epoch, progress)
         seconds = time.process_time() - start
         yield _frozen(domain, _held_out(domain, stream), kind, name, adapter) | {"seconds": seconds}
@@ -204,6 +204,20 @@ def _remembering(network: nn.Module) -> type:
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
+@torch.no_grad()
+def _with_source_statistics(domain: Domain) -> SourceModel:
+    """Those of the source images that were held out of its training."""
+    model, home = deepcopy(domain.model), domain.at_home
+    assert home is not None
+    features = torch.cat(
+        [model(x).features for x in model.preprocessing.crop(home.images).split(32)]
+    )
+    members = nn.functional.one_hot(home.labels, model.num_classes).float()
+    model.prototypes = nn.functional.normalize(members, p=1, dim=0).T @ features
+    model.feature_mean, model.feature_covariance = features.mean(0), features.T.cov(correction=0)
+    return model
+
+
 def _some(domain: Domain, *names: str) -> list[tuple[str, Stream]]:
     return [(name, stream) for name, stream in domain.streams() if name in names]
 
@@ -236,4 +250,4 @@ def _row(stream: Stream, logits: Tensor, predicted: Tensor, name: str, variant: 
 
 STUDIES: dict[str, Callable[[Domain], Rows]] = {
     study.__name__: study for study in (streams, ablation, handover, labels, names)
-} | {name: partial(preset, name) for name in presets.method_names()}
+}

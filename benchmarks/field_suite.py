@@ -7,15 +7,17 @@ Each pair and seed leaves a file of scores in OUT, and is not run again. Then al
 """
 
 import argparse
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import pandas as pd
 from field_pairs import PAIRS, source_model
 from field_streams import Domain
-from field_studies import STUDIES
+from field_studies import STUDIES, preset
 
 import sfda
+from sfda.presets import method_names
 
 
 def summarise(scores: pd.DataFrame) -> str:
@@ -46,7 +48,9 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--part", choices=["tuning", "untouched"], default="tuning")
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, help="Instead of a whole part.")
-    parser.add_argument("--study", nargs="+", choices=STUDIES, default=["streams"])
+    studies = [*STUDIES, *method_names()]
+    parser.add_argument("--study", nargs="+", choices=studies, default=["streams"])
+    parser.add_argument("--epochs", type=int, default=15, help="The most that a preset gets.")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     sfda.keep_freed_memory()
@@ -56,7 +60,8 @@ def main() -> None:
         files.append(file := options.out / study / f"{name}-{seed}.csv")
         if not file.exists():
             model = source_model(name, options.root, options.out / "models", seed)
-            rows = STUDIES[study](Domain(PAIRS[name], options.root, model, seed))
+            run = STUDIES.get(study) or partial(preset, study, options.epochs)
+            rows = run(Domain(PAIRS[name], options.root, model, seed))
             table = pd.DataFrame(rows).assign(pair=name, seed=seed)
             file.parent.mkdir(parents=True, exist_ok=True)
             table.to_csv(file, index=False)
