@@ -86,12 +86,13 @@ PAIRS = {
     "mnistm-usps": Pair("digits/mnistm", "digits/usps", SMALL_CNN, 6),
     "scenes": Pair("intel_scenes/photos", None, RESNET, 4),
     "flowers": Pair("flowers/flickr", None, MOBILENET, 3),
+    "waste": Pair("trashnet/photos", None, VIT, 4),
     # None of these images played a part in choosing any setting.
     "resisc-sentinel": Pair("eurosat/resisc", "eurosat/sentinel2", RESNET, 9, untouched=True),
     "sentinel-resisc": Pair("eurosat/sentinel2", "eurosat/resisc", MOBILENET_V2, 7, untouched=True),
     "colon": Pair("colon/train_split", None, EFFICIENTNET, 3, untouched=True),
     "leaves": Pair("plants/plantvillage", None, CONVNEXT, 10, untouched=True),
-    "waste": Pair("trashnet/photos", None, VIT, 4, untouched=True),
+    "textures": Pair("dtd_textures/photos", None, VIT, 7, untouched=True),
 }
 
 
