@@ -28,7 +28,7 @@ BATCH, PHOTOS = 32, 384  # Streams of photos are cut short.
 TUNING = {"usps-mnist": 60, "mnist-mnistm": 60, "mnist-mnistm-ours": 60, "mnist-usps": 60,
           "mnistm-usps": 60, "photo-cartoon": 30, "ucm-rsscn7": 30, "sketch-cartoon": 30,
           "grocery": 30, "flowers": 30, "imagenet-amazon": 20}  # fmt: skip
-UNTOUCHED = {name: 60 for name, pair in PAIRS.items() if pair.untouched}
+UNTOUCHED = {name: 30 for name, pair in PAIRS.items() if pair.untouched}
 HARM = 15  # Points below the unadapted model.
 
 
