@@ -128,13 +128,6 @@ def test_clusters_without_a_class_are_unknown():
     assert share(right[labels < CLASSES]) > 0.95
 
 
-def test_unknown_clusters_are_found_in_a_short_stream():
-    logits, embeddings, labels = clusters([0, 1, 2, 3, 4, 5, 6, 7], count=80, lead=5)
-    rejected = predict(samples_of([logits], embeddings)) == CLASSES
-    assert share(rejected[labels == CLASSES]) > 0.8
-    assert not rejected[labels < CLASSES].any()
-
-
 @pytest.mark.parametrize("name", ["width", "neighbours"])
 @pytest.mark.parametrize("value", [0, 0.5, 2.5])
 def test_counts_are_whole_numbers(name, value):

@@ -21,7 +21,6 @@ RESERVOIR = "memories.reservoir."
 # The settings that come closest to its rejection, which did not grow where the model was weak.
 OLD_REJECTION = {
     "unknown_bias": 1.4, "known_by_neighbours": 0, "known_by_agreement": 0, "known_while_short": 0,
-    "known_by_confidence": 3.1, "known_while_sparse": 2.5,
 }  # fmt: skip
 
 
