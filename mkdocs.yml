@@ -41,6 +41,7 @@ nav:
           - api/experiments.md
       - changelog.md
   - Results:
+      - ranking.md
       - suite.md
       - baselines.md
       - rivals.md

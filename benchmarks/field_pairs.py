@@ -78,12 +78,14 @@ PAIRS = {
     "cartoon-photo": Pair("pacs/cartoon", "pacs/photo", VIT, 2),
     "mnist-usps": Pair("digits/mnist", "digits/usps", SMALL_CNN, 6, "ours"),
     "imagenet-dslr": Pair(None, DSLR, RESNET, 1000),
+    # The six validation pairs.
     "jiangxi-cellavision": Pair("cells/jiangxi", "cells/cellavision", RESNET, 3),
     "cellavision-jiangxi": Pair("cells/cellavision", "cells/jiangxi", MOBILENET_V2, 3),
     "cartoon-sketch": Pair("pacs/cartoon", "pacs/sketch", CONVNEXT, 5),
     "amazon-dslr": Pair(AMAZON, DSLR, MOBILENET_V2, 20),
     "grocery-reversed": Pair("grocery/test", "grocery/train", CONVNEXT, 30),
     "mnistm-usps": Pair("digits/mnistm", "digits/usps", SMALL_CNN, 6),
+    # Rules that were not kept were tried on these too.
     "scenes": Pair("intel_scenes/photos", None, RESNET, 4),
     "flowers": Pair("flowers/flickr", None, MOBILENET, 3),
     "waste": Pair("trashnet/photos", None, VIT, 4),
