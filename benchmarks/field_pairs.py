@@ -14,6 +14,7 @@ from sfda import SourceModel
 from sfda._utils.randomness import SampleRng, seeded
 from sfda.cli.run import Run
 from sfda.data import ImageSet, find_images
+from sfda.memory.guide import cpu_has_bfloat16
 from sfda.models import Architecture
 
 RESNET = "resnet18.tv_in1k"
@@ -132,6 +133,10 @@ def read_resized(images: ImageSet, model: SourceModel) -> Tensor:
     return torch.cat([resize(images.read(index)[None]) for index in range(len(images))])
 
 
+def mixed_precision(device: str) -> torch.autocast:
+    return torch.autocast(device, torch.bfloat16, enabled=device != "cpu" or cpu_has_bfloat16())
+
+
 def _stock(pair: Pair) -> SourceModel:
     names = {index: name for name, index in IN_IMAGENET.items()}
     network = timm.create_model(pair.backbone, pretrained=True)
@@ -162,7 +167,7 @@ def _train(pair: Pair, images: ImageSet, seed: int) -> SourceModel:
     for step, rows in enumerate(picks):
         crops = model.preprocessing.crop(pixels[rows], SampleRng(seed, step, rows))
         inputs = (crops / 255 - model.mean) / model.std
-        with seeded(seed + step), torch.autocast("cpu", torch.bfloat16):
+        with seeded(seed + step), mixed_precision("cpu"):
             logits = head(backbone(inputs.contiguous(memory_format=torch.channels_last)))
         optimizer.zero_grad()
         F.cross_entropy(logits.float(), labels[rows]).backward()

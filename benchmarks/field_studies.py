@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from field_pairs import DEVICE
+from field_pairs import DEVICE, mixed_precision
 from field_streams import Domain, Stream, rejecting_only_if_open, score, unadapted
 from torch import Tensor, nn
 
@@ -86,13 +86,13 @@ def preset(name: str, most_epochs: int, domain: Domain) -> Rows:
         for epoch in range(epochs):
             if adapter.full_pass_readers(epoch):
                 in_order = (Batch(images[ids], ids) for ids in torch.arange(size).split(64))
-                with torch.autocast(DEVICE, torch.bfloat16):
+                with mixed_precision(DEVICE):
                     adapter.survey(adapter.full_dataset_pass(in_order), epoch, epoch / epochs)
             order = torch.randperm(size, generator=domain.random)
             for done, ids in enumerate(batches := order.split(batch_size), start=1):
                 progress = (epoch + done / len(batches)) / epochs
                 batch = Batch(images[ids], ids)
-                with torch.autocast(DEVICE, torch.bfloat16):
+                with mixed_precision(DEVICE):
                     adapter.adapt(batch, adapter.optimization.optimize, epoch, progress)
         seconds = time.process_time() - start
         yield _frozen(domain, _held_out(domain, stream), kind, name, adapter) | {"seconds": seconds}

@@ -63,6 +63,11 @@ def is_digit_sized(model: SourceModel) -> bool:
     return bool(model.preprocessing.image_size) and max(model.preprocessing.shape) < SMALLEST_SIDE
 
 
+def cpu_has_bfloat16() -> bool:
+    """With it a transformer runs about three times as fast. Emulated, it is far slower."""
+    return bool(vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16"))
+
+
 class _Embedder(nn.Module):
     mean: Tensor
     std: Tensor
@@ -74,9 +79,7 @@ class _Embedder(nn.Module):
         self.backbone, self.image_size = backbone.eval(), image_size
         for name, values in {"mean": mean, "std": std}.items():
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1))
-        # Where the CPU has bfloat16, a transformer runs about three times as fast in it.
-        has_bfloat16 = vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16")
-        self.dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+        self.dtype = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
         backbone.to(self.dtype)
         for layer in self.modules():  # As buffers that do not persist, they stay out of every file.
             for name, tensor in [
