@@ -389,7 +389,7 @@ class Adapter(Counting):
         registry.narrow_views()
         self.components = components_in(self)
         roles = self.pseudo_labeler, self.losses, self.predictor
-        self.plan = Plan(model, self.normalization, self.components, *roles)
+        self.plan = Plan(model, self.normalization, self.components, *roles, method.cuda_graphs)
 
         self.to(model.device)
         if method.compile:

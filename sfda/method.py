@@ -59,6 +59,8 @@ class Method:
         offline: Let the method see all images first, and answer with the final model. More than
             one epoch implies it.
         compile: Run the backbone through torch.compile. It pays only on long runs.
+        cuda_graphs: On a GPU, record the passes that recur, and replay them without Python. Turn it
+            off for a network whose ``forward`` depends on Python values that change.
     """
 
     pseudo_labeler: PseudoLabeler | None = None
@@ -81,6 +83,7 @@ class Method:
     crop: Crop = "center"
     offline: bool = False
     compile: bool = False
+    cuda_graphs: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss, dict):

@@ -1,5 +1,7 @@
-"""A network's forward pass over one batch: over the ranks, and on a CPU in chunks."""
+"""A network's forward pass over one batch: over the ranks, in chunks or as a CUDA graph."""
 
+import itertools
+from collections.abc import Callable
 from contextlib import nullcontext
 from copy import copy
 from functools import partial
@@ -11,6 +13,7 @@ from sfda._utils.randomness import SampleRng
 from sfda._utils.ranks import Ranks
 from sfda.data.augmentation import Augmentation
 from sfda.engine.folding import folded
+from sfda.engine.graphs import Graphs
 from sfda.models import SourceModel
 from sfda.models.norm import Measured, Normalization, needs_batch
 from sfda.models.preprocessing import to_unit_range
@@ -24,8 +27,15 @@ class BatchForward:
     """Runs a network on this rank's share of a batch, and gives the whole batch's outputs."""
 
     def __init__(
-        self, images: Tensor, rng: SampleRng, ranks: Ranks, flips: bool, progress: float
+        self,
+        images: Tensor,
+        rng: SampleRng,
+        ranks: Ranks,
+        flips: bool,
+        progress: float,
+        graphs: Graphs | None = None,
     ) -> None:
+        self._graphs, self._turns = graphs if images.is_cuda else None, itertools.count(1)
         self.images, self.rng, self.ranks = images, rng, ranks
         self.flips, self.progress, self.device = flips, progress, images.device
         self.ids = rng.ids.to(self.device, non_blocking=True)
@@ -64,6 +74,7 @@ class BatchForward:
 
     def in_float32(self) -> "BatchForward":
         other = copy(self)
+        other._graphs = None
         other._precision = partial(torch.autocast, self.device.type, enabled=False)
         return other
 
@@ -91,6 +102,7 @@ class BatchForward:
             images = images.new_zeros(1, *images.shape[1:])
         if network.training:
             network.eval()
+        run: Callable[[Tensor], Activations] = network
         if normalization is not None and normalization.mode != "frozen":
             chunks = [slice(None)]
             mode = normalization.applied(network, count, total, self.ranks)
@@ -99,8 +111,11 @@ class BatchForward:
             chunks = [slice(None)] if len(chunks) > 1 and needs_batch(network) else chunks
             folds = len(chunks) > 1 and torch.is_grad_enabled() and isinstance(network, SourceModel)
             mode = folded(network, images[:1]) if folds else nullcontext()  # type: ignore
+            if self._graphs:
+                turn = next(self._turns) if torch.is_grad_enabled() else 0
+                run = partial(self._graphs.run, network, turn=turn)
         with mode as measured, self._precision():
-            results = [network(images[rows]) for rows in chunks]
+            results = [run(images[rows]) for rows in chunks]
         self.measured = measured or {}
         parts = zip(*results, strict=True)
         return Activations(*(_join(list(part))[:count].float() for part in parts))

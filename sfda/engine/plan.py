@@ -8,6 +8,7 @@ from torch import nn
 
 from sfda._utils.errors import InputError
 from sfda.component import Component, View, components_in
+from sfda.engine.graphs import Graphs
 from sfda.engine.objective import Objective
 from sfda.losses import Loss
 from sfda.memory import FrozenSource
@@ -32,6 +33,7 @@ class Plan:
         predictor_views: Those of a frozen prediction.
         survey_views: Those of the full-dataset pass.
         tracking: The normalisations whose views move their network's stored statistics.
+        graphs: The recorded passes, if a GPU may replay them.
     """
 
     def __init__(
@@ -42,7 +44,9 @@ class Plan:
         labeler: PseudoLabeler,
         objective: Objective,
         predictor: Predictor,
+        cuda_graphs: bool,
     ) -> None:
+        self.graphs = Graphs() if cuda_graphs and not needs_batch(model) else None
         self.model, self.normalization, self.labeler = model, normalization, labeler
         self.trains = bool(objective.loss_terms)
         self.selected_only = objective.selected_only and not needs_batch(model)

@@ -39,7 +39,7 @@ class Runner:
         own_rng = rng[ranks.share(len(batch.ids))]
         images = preprocessing.crop(batch.images, own_rng if random_crop else None)
         self.plan = plan
-        self.batch = BatchForward(images, rng, ranks, preprocessing.flips, progress)
+        self.batch = BatchForward(images, rng, ranks, preprocessing.flips, progress, plan.graphs)
         self._preselected: Tensor | None = None
         self._measured: dict[tuple[Normalization, nn.Module], tuple[Measured, int]] = {}
 

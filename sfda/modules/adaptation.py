@@ -114,6 +114,7 @@ class AdaptationModule(StepModule):
         crop: Crop = Method.crop,
         offline: bool = Method.offline,
         compile: bool = Method.compile,
+        cuda_graphs: bool = Method.cuda_graphs,
     ) -> None:
         given = {
             name: value for name, value in locals().items() if name not in ("self", "__class__")
