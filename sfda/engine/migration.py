@@ -20,7 +20,7 @@ OLD_PREDICTOR, OLD_THRESHOLD = "EvidencePredictor", 0.38
 RESERVOIR = "memories.reservoir."
 # The settings that come closest to its rejection, which did not grow where the model was weak.
 OLD_REJECTION = {
-    "unknown_bias": 1.4, "known_by_neighbours": 0, "known_by_agreement": 0, "known_while_short": 0,
+    "unknown_bias": 3, "known_by_agreement": 0, "known_while_short": 0,
 }  # fmt: skip
 
 
