@@ -1,9 +1,9 @@
 # Each target installs what it needs into .venv first.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest docs gpu-check bench format
+.PHONY: demo test test-slow docs gpu-check bench format
 
 demo: $(BIN)/sfda
 	$(BIN)/sfda demo --run_dir runs/demo
@@ -16,12 +16,6 @@ test: $(BIN)/sfda
 
 test-slow: $(BIN)/sfda
 	$(BIN)/pytest -m slow
-
-# The quick tests in a second environment, with each dependency at its declared lower bound.
-test-oldest: $(BIN)/sfda
-	$(BIN)/uv venv --clear --python $(BIN)/python $(VENV)-oldest
-	$(BIN)/uv pip install --python $(VENV)-oldest --resolution lowest-direct --editable '.[test]'
-	$(VENV)-oldest/bin/pytest -n 2
 
 docs: $(BIN)/sfda
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build

@@ -22,13 +22,13 @@ class Stream(NamedTuple):
     labels: Tensor  # (length,): K is unknown, and a blank frame has no label
     batch_size: int = 64
 
-    def take(self, rows: Tensor) -> "Stream":
+    def take(self, rows: Tensor) -> Stream:
         return self._replace(images=self.images[rows], labels=self.labels[rows])
 
-    def first(self, count: int) -> "Stream":
+    def first(self, count: int) -> Stream:
         return self.take(torch.arange(len(self.labels))[:count])
 
-    def then(self, other: "Stream") -> "Stream":
+    def then(self, other: Stream) -> Stream:
         return Stream(*(torch.cat(both) for both in zip(self[:2], other[:2], strict=True)))
 
     def unknown_share(self, num_classes: int) -> float:

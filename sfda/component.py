@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,6 @@ from sfda.models import SourceModel
 from sfda.models.norm import Normalization, NormMode
 from sfda.types import Batch, Outputs, PseudoLabels
 
-M = TypeVar("M", bound="Memory")
-
 DEFAULT_GUIDE = "vit_small_patch14_dinov2.lvd142m"
 
 FEWEST_MEMBERS = 5
@@ -22,7 +20,9 @@ FEWEST_MEMBERS = 5
 
 
 class MemoryLookup(Protocol):
-    def __call__(self, name: str, kind: type[M], default: Callable[[], M] | None = None) -> M:
+    def __call__[M: Memory](
+        self, name: str, kind: type[M], default: Callable[[], M] | None = None
+    ) -> M:
         """Give the memory called ``name``: the configured one, else ``default()`` or ``kind()``."""
 
 
@@ -74,13 +74,13 @@ class View:
         ...     views = {name: View(transform=RandAugment(), draw=n) for n, name in enumerate("ab")}
     """
 
-    memory: "Memory | None" = None
+    memory: Memory | None = None
     transform: Augmentation | None = None
     norm: NormMode | Normalization | None = None
     grad: bool = False
     draw: int = 0
     selected_only: bool = False
-    replay: "Memory | None" = None
+    replay: Memory | None = None
     survey_only: bool = False
 
     def __post_init__(self) -> None:
@@ -169,7 +169,7 @@ class Component(nn.Module):
     def take_logged(self) -> dict[str, Tensor]:
         return vars(self).pop("_logged", {})
 
-    def memories(self) -> list["Memory"]:
+    def memories(self) -> list[Memory]:
         """The memories that this component reads, directly or through another."""
         held = [value for part in self.modules() for value in vars(part).values()]
         held += [view.memory for part in components_in(self) for view in part.views.values()]

@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from sfda.predictors import Predictor
 from sfda.pseudo_labelers import PseudoLabeler
 from sfda.types import Batch, Outputs, PseudoLabels, Step
 
-C = TypeVar("C", bound=Component)
 Make = Callable[[], Component]
 
 CLASSES, BATCH, SAMPLES = 4, 16, 49
@@ -86,7 +85,9 @@ def check_component(make: Make) -> None:
             raise AssertionError(f"{type(component).__name__} fails {case}. {cause}") from error
 
 
-def prepared(component: C, num_classes: int = 2, feature_dim: int = 2, **memories: Memory) -> C:
+def prepared[C: Component](
+    component: C, num_classes: int = 2, feature_dim: int = 2, **memories: Memory
+) -> C:
     """Set a component up for ``Outputs.of`` with these sizes, in an example or a unit test.
 
     The classifier's weights are the first axes of the feature space. Hooks are yours to call.
@@ -234,7 +235,7 @@ def _check_moves(make: Make) -> None:
     before = [weight.clone() for weight in adapter.model.parameters()]
     for batch in _batches():
         _step(adapter, batch)
-    moved = not all(map(torch.equal, before, adapter.model.parameters()))
+    moved = not all(map(torch.equal, before, adapter.model.parameters(), strict=True))
     _expect(moved, "It does not move the model's weights.")
 
 
@@ -263,7 +264,7 @@ def _check_frozen(make: Make) -> None:
     images, before = batches[2].images, deepcopy(adapter.state_dict())
     together = adapter.predict(images)
     alone = torch.cat([adapter.predict(image).unknown_score for image in images])
-    unchanged = all(map(torch.equal, before.values(), adapter.state_dict().values()))
+    unchanged = all(map(torch.equal, before.values(), adapter.state_dict().values(), strict=True))
     _expect(unchanged, "Its `forward` changes state: do that in `observe`.")
     same = torch.allclose(together.unknown_score, alone, atol=1e-3)
     _expect(same, "It scores an image differently alone and in a batch.")

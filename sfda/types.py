@@ -37,7 +37,7 @@ class Batch:
     ids: Tensor  # (batch,), on the host: each sample's place in the first pass
     labels: Tensor | None = None  # (batch,): for metrics and oracles alone
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         labels = None if self.labels is None else self.labels.to(device, non_blocking=True)
         return Batch(self.images.to(device, non_blocking=True), self.ids, labels)
 
@@ -60,7 +60,7 @@ class Outputs:
     ids: Tensor  # (batch,)
     rng: SampleRng
     progress: float = 0.0  # The share of the run that is done; 0 in a stream of unknown length.
-    views: Mapping[str, "Outputs"] = field(default_factory=dict)  # Those that were declared.
+    views: Mapping[str, Outputs] = field(default_factory=dict)  # Those that were declared.
     images: Tensor | None = None  # (batch, 3, H, W) in [0, 1], if a component `reads_images`
 
     @classmethod
@@ -84,21 +84,21 @@ class Outputs:
         return normalized_entropy(self.logits)
 
     @property
-    def teacher(self) -> "Outputs | None":
+    def teacher(self) -> Outputs | None:
         """The mean teacher's view, if a component asks for the "teacher" memory."""
         return self.views.get("teacher")
 
     @property
-    def source(self) -> "Outputs | None":
+    def source(self) -> Outputs | None:
         """The frozen source model's view, if a component asks for the "source" memory."""
         return self.views.get("source")
 
     @property
-    def augmented(self) -> "Outputs | None":
+    def augmented(self) -> Outputs | None:
         """The student's outputs for a loss's ``view``. Rows that no loss reads may be zeros."""
         return self.views.get("augmented")
 
-    def with_views(self, **views: "Outputs") -> Self:
+    def with_views(self, **views: Outputs) -> Self:
         return replace(self, views={**self.views, **views})
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
@@ -192,7 +192,7 @@ class Prediction(_Decision):
         names = [*self.class_names, UNKNOWN]
         return [names[label] for label in self.labels.tolist()]
 
-    def to(self, device: torch.device | str, **options: Any) -> "Prediction":
+    def to(self, device: torch.device | str, **options: Any) -> Prediction:
         fields: Any = self._asdict() | vars(self)
         tensors = {k: v.to(device, **options) for k, v in fields.items() if isinstance(v, Tensor)}
         return Prediction(**fields | tensors)

@@ -181,7 +181,7 @@ def test_bn_answers_as_torch_does_in_train_mode_and_trains_nothing():
             is_norm = hasattr(layer, "running_mean")
             x = F.batch_norm(x, None, None, layer.weight, layer.bias, True) if is_norm else layer(x)
         torch.testing.assert_close(adapter.step(images).confidence, x.softmax(1).amax(1))
-    assert all(map(torch.equal, before, adapter.model.parameters()))
+    assert all(map(torch.equal, before, adapter.model.parameters(), strict=True))
 
 
 @given(seeds, st.integers(1, 30), st.integers(1, 8), st.integers(1, 100))

@@ -1,5 +1,6 @@
 import argparse
 import json
+import zipfile
 from collections import defaultdict, deque
 from pathlib import Path
 
@@ -148,11 +149,12 @@ def test_small_cnn_comes_back_from_its_own_weights(source_folder, model):
         ("runs/typo/model", {}, "does not exist"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_weights_that_do_not_fit_are_refused(network, source, options, message):
     torch.save(network.state_dict(), "w.pt")
     torch.save(pooled(), "whole.pt")
-    torch.jit.script(torch.nn.ReLU()).save("script.pt")
+    with zipfile.ZipFile("script.pt", "w") as archive:  # As torch.jit.save laid it out.
+        for name in ("data.pkl", "constants.pkl", "code/__torch__.py"):
+            archive.writestr(f"script/{name}", "")
     Path("short.pt").write_bytes(Path("w.pt").read_bytes()[:5000])
     with pytest.raises(InputError, match=message):
         import_model(source, **{"network": "test_resnet", "class_names": NAMES} | options)

@@ -5,6 +5,8 @@ import os
 import pickle
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -214,3 +216,15 @@ def test_workers_are_counted_from_the_cores_that_the_process_may_use(model, monk
         assert stream._workers(10_000) == 0
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere workers are spawned.")
+def test_workers_do_not_run_the_users_script_again(source_folder, target_images):
+    Path("script.py").write_text(
+        "import sys, torch, sfda.data as data, sfda._utils.ranks as ranks, sfda\n"
+        "stream = data.ImageLoader(data.find_images(sys.argv[2]), 16, num_workers=1)\n"
+        "stream.bind(sfda.SourceModel.load(sys.argv[1]), ranks.Ranks(), torch.device('cpu'))\n"
+        "print(sum(len(batch.ids) for batch in stream))\n"
+    )
+    printed = subprocess.check_output([sys.executable, "script.py", source_folder, target_images])
+    assert int(printed) == len(find_images(target_images))

@@ -253,7 +253,7 @@ def test_refitting_a_blank_head_is_logistic_regression():
     features = 3 * torch.randn(90, WIDTH) + features
     weight, bias = refit((torch.zeros(3, WIDTH), None), features, labels, penalty=0.5)
     length = features.norm(dim=1).median()
-    expected = LogisticRegression(C=1, fit_intercept=False, tol=1e-8).fit(features / length, labels)
+    expected = LogisticRegression(fit_intercept=False, tol=1e-8).fit(features / length, labels)
     np.testing.assert_allclose(weight * length, expected.coef_, atol=0.01)
     assert bias is None
 

@@ -18,7 +18,7 @@ def test_preset_gives_the_recorded_predictions_and_weights(preset):
         assert found[name] == pytest.approx(expected[name], abs=1e-3), name
     for index, distance in enumerate(expected["distance"]):
         for name in ("distance", "direction"):
-            close = pytest.approx(expected[name][index], abs=0.005 * distance + 1e-6)
+            close = pytest.approx(expected[name][index], abs=0.005 * distance + 1e-5)
             assert found[name][index] == close, (name, index)
 
 

@@ -287,7 +287,7 @@ def test_owttt_moves_the_statistics_as_torch_does_on_the_accepted_images(model, 
 def test_colearn_keeps_matching_or_confident_labels(seed):
     outputs, guide = Outputs.of(2 * normal(seed, 30, 4)), Outputs.of(normal(seed + 1, 30, 5))
     pseudo = CoLearnLabeler(temperature=0.3).label_all(outputs.with_views(guide=guide))
-    points = [np.append(g, 1) / np.linalg.norm(np.append(g, 1)) for g in guide.features.numpy()]
+    points = [np.r_[g, 1] / np.linalg.norm(np.r_[g, 1]) for g in guide.features.double().numpy()]
     centres = [np.average(points, axis=0, weights=column) for column in outputs.probs.T.numpy()]
     for row, (point, own) in enumerate(zip(points, outputs.probs.numpy(), strict=True)):
         guided = np.exp([point @ centre / np.linalg.norm(centre) / 0.3 for centre in centres])

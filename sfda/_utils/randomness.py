@@ -34,12 +34,12 @@ class SampleRng:
             state = _splitmix(state + np.asarray(part, dtype=np.uint64))
         return torch.from_numpy((state >> np.uint64(40)).astype(np.float32) / 2**24)
 
-    def fork(self, index: int) -> "SampleRng":
+    def fork(self, index: int) -> SampleRng:
         """Independent numbers for the same samples; index 0 gives these."""
         seed = (self.seed + index * 0xD1342543DE82EF95) % 2**64 if index else self.seed
         return SampleRng(seed, self.epoch, self.ids)
 
-    def __getitem__(self, rows: Tensor | slice) -> "SampleRng":
+    def __getitem__(self, rows: Tensor | slice) -> SampleRng:
         return SampleRng(self.seed, self.epoch, self.ids[rows])
 
 

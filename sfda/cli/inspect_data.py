@@ -1,7 +1,5 @@
 """``sfda inspect``: what a run would read from a path."""
 
-from __future__ import annotations
-
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING

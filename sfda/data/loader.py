@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -119,10 +120,12 @@ class ImageLoader:
         # The cache stays in this process: a spawned worker would get a copy of all of it.
         absent = np.array([path not in cached for path in paths])
         to_decode = [share[absent[share]] for share in shares]
+        workers = self._workers(int(absent.sum()) // self.batch_size)
         reader = DataLoader(
             _Reader(self.images, to_decode, self.preprocessing),
             batch_size=None,
-            num_workers=self._workers(int(absent.sum()) // self.batch_size),
+            num_workers=workers,
+            multiprocessing_context="fork" if workers and _forks() else None,
             pin_memory=pinned,
             worker_init_fn=_outlive_signals,
             generator=torch.Generator(),  # Or it would draw from the caller's.
@@ -160,10 +163,7 @@ class ImageLoader:
             return min(self.num_workers, batches_to_decode)
         cores = _cores_per_rank(self.ranks.size)
         spare = cores // 4 if self.device.type == "cpu" else cores - 1
-        # A worker that is not forked spends seconds on its imports, in every epoch.
-        method = multiprocessing.get_start_method(allow_none=True)
-        is_forked = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-        return max(0, min(spare, 8, batches_to_decode // (4 if is_forked else 32)))
+        return max(0, min(spare, 8, batches_to_decode // (4 if _forks() else 32)))
 
 
 class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
@@ -223,6 +223,11 @@ class _Reader(Dataset[tuple[Tensor, dict[int, str]] | str]):
 
 def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def _forks() -> bool:
+    """A worker that is not forked runs the user's script and its imports again, in every epoch."""
+    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
 
 
 def _cores_per_rank(ranks: int) -> int:

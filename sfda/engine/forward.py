@@ -64,7 +64,7 @@ class BatchForward:
         activations = self._forward(network, normalization, images, total)
         return Outputs(*self._gather(activations, places), self.ids, self.rng, self.progress)
 
-    def over(self, stored: Batch) -> "BatchForward":
+    def over(self, stored: Batch) -> BatchForward:
         """The same for images that every rank holds whole. Each batch augments them anew."""
         other, ids = copy(self), stored.ids.cpu()
         other.images = stored.images[self.ranks.share(len(ids))]
@@ -72,7 +72,7 @@ class BatchForward:
         other.ids = ids.to(self.device, copy=True)
         return other
 
-    def in_float32(self) -> "BatchForward":
+    def in_float32(self) -> BatchForward:
         other = copy(self)
         other._graphs = None
         other._precision = partial(torch.autocast, self.device.type, enabled=False)

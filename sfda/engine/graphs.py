@@ -45,9 +45,7 @@ class Graphs:
         recording = self.recordings.get(key)
         return recording(images) if recording else network(images)
 
-    def _record(
-        self, network: nn.Module, images: Tensor, rows: int, turn: int
-    ) -> "Recording | None":
+    def _record(self, network: nn.Module, images: Tensor, rows: int, turn: int) -> Recording | None:
         device, trains = images.device, torch.is_grad_enabled()
         with torch.cuda.device(device), torch.inference_mode(False), torch.set_grad_enabled(trains):
             fresh = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

@@ -9,7 +9,7 @@ from functools import partial
 from torch import nn
 
 from sfda._utils.errors import InputError
-from sfda.component import Component, M, Memory, Task, View, components_in
+from sfda.component import Component, Memory, Task, View, components_in
 from sfda.memory.networks import NetworkCopy
 from sfda.method import check_part_name
 from sfda.models import SourceModel
@@ -81,14 +81,16 @@ class MemoryRegistry:
                 if all(key in part.views and part.views[key].survey_only for part in readers):
                     memory.views = {**memory.views, key: replace(view, survey_only=True)}
 
-    def _memory_for(
+    def _memory_for[M: Memory](
         self, reader: Component, name: str, kind: type[M], default: Callable[[], M] | None = None
     ) -> M:
         memory = self._memory(name, kind, default)
         self._readers.setdefault(name, []).append(reader)
         return memory
 
-    def _memory(self, name: str, kind: type[M], default: Callable[[], M] | None = None) -> M:
+    def _memory[M: Memory](
+        self, name: str, kind: type[M], default: Callable[[], M] | None = None
+    ) -> M:
         if name not in self.memories:
             check_part_name(name)
             new = self.configured[name] if name in self.configured else (default or kind)()

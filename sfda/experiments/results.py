@@ -141,4 +141,4 @@ def _keep_apart(runs: pd.DataFrame, column: str, among: list[str]) -> pd.DataFra
         grid | {column: hashlib.sha256(value.encode()).hexdigest()[:6]} if differs else grid
         for grid, value, differs in zip(runs.grid, runs[column], mixed, strict=True)
     ]
-    return runs.assign(grid=grids, method=list(map(method_name, runs.variant, grids)))
+    return runs.assign(grid=grids, method=list(map(method_name, runs.variant, grids, strict=True)))

@@ -87,7 +87,7 @@ def _run(
     return [str(options.out / name / run) for run in failed]
 
 
-def _chosen(runs: list[SweepRun], everything: list[SweepRun], runner: "Runner") -> list[SweepRun]:
+def _chosen(runs: list[SweepRun], everything: list[SweepRun], runner: Runner) -> list[SweepRun]:
     """Keep each variant's best grid point, once its runs on the tuning tasks are finished."""
     from sfda.experiments.results import read_runs
     from sfda.experiments.selection import best_settings, is_tuning

@@ -65,7 +65,7 @@ def is_digit_sized(model: SourceModel) -> bool:
 
 def cpu_has_bfloat16() -> bool:
     """With it a transformer runs about three times as fast. Emulated, it is far slower."""
-    return bool(vars(torch.cpu).get("get_capabilities", dict)().get("avx512_bf16"))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class _Embedder(nn.Module):

@@ -110,7 +110,7 @@ class NonlinearSplit:
     weight: str
     parameters: Sequence[str]
 
-    def apply(self, network: nn.Module) -> tuple[nn.Module, "NonlinearHead"]:
+    def apply(self, network: nn.Module) -> tuple[nn.Module, NonlinearHead]:
         """Make ``network``, which is changed, give its features too."""
         module = network.get_submodule(self.module)
         if self.reads_input:

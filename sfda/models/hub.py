@@ -81,6 +81,6 @@ def _download_config(repository: str) -> Path:
 def _settings(file: Path) -> dict[str, Any]:
     try:
         settings = json.loads(file.read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return settings if isinstance(settings, dict) else {}

@@ -78,7 +78,7 @@ def _as_library_network(model: SourceModel) -> dict[str, Tensor]:
             if key not in weights:
                 weights[key] = merged[key.rpartition(".")[2]].reshape(own.shape)
         load_strictly(network, weights, "the model")
-    except (KeyError, RuntimeError, InputError):
+    except KeyError, RuntimeError, InputError:
         return {}
     inputs = random_images(3, model.preprocessing.shape)
     expected = model.head(model.bottleneck(model.backbone(inputs.clone())))

@@ -57,12 +57,12 @@ def reproduces(
     So the outputs may also differ by about as much as rounding the inputs moves them.
     """
     found = run(inputs.clone())
-    if all(map(agree, found, expected)):
+    if all(map(agree, found, expected, strict=True)):
         return True
     noise = torch.randn(inputs.shape, generator=torch.Generator().manual_seed(0))
     nudged = run(inputs.clone().mul_(1 + ROUNDING * noise))
     slacks = (2 * (moved - own).abs().max() for moved, own in zip(nudged, found, strict=True))
-    return all(map(agree, found, expected, slacks))
+    return all(map(agree, found, expected, slacks, strict=True))
 
 
 def tensors_in(returned: Any) -> Iterator[Tensor]:

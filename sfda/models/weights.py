@@ -34,7 +34,7 @@ def read_checkpoint(file: Path) -> Any:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:  # Settings or scores of some other class lie beside them.
             return torch.load(file, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
-    except (InputError, FileNotFoundError, PermissionError, MemoryError):
+    except InputError, FileNotFoundError, PermissionError, MemoryError:
         raise
     except Exception as error:  # A damaged pickle raises errors of every kind.
         raise InputError(

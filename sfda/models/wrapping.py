@@ -105,6 +105,6 @@ def _rebuilds(
         load_strictly(backbone, weights, "the backbone")
         load_strictly(head, parts.head.state_dict(), "the head")
         logits, features = run_parts(backbone, head, inputs)
-    except (InputError, AttributeError, RuntimeError, AssertionError):
+    except InputError, AttributeError, RuntimeError, AssertionError:
         return False
     return agree(features, parts.features) and agree(logits, parts.logits)

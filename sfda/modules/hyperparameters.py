@@ -21,7 +21,7 @@ def as_config(options: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         try:
             config[name] = _describe(value)
-        except (AttributeError, TypeError, ValueError):
+        except AttributeError, TypeError, ValueError:
             config[name] = NOT_STORED
     return config
 

@@ -31,7 +31,7 @@ class Predictor(Component, ABC):
             raise InputError(f"{type(self).__name__} takes no unknown_share but 0: set threshold.")
         self.threshold = 1.0
 
-    def for_model_folder(self, model: SourceModel) -> tuple[SourceModel, "Predictor"]:
+    def for_model_folder(self, model: SourceModel) -> tuple[SourceModel, Predictor]:
         """The network and the predictor to hand on. Neither may tell of single images."""
         return model, self
 

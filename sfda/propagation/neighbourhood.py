@@ -49,7 +49,7 @@ class Neighbourhood:
         kept = distinct(witnessed > duplicate, always=samples.labels != NO_LABEL)
         nodes, spaces = samples.take(kept), [space[kept] for space in spaces]
         centres = [space.mean(dim=0) for space in spaces]
-        each = torch.stack([x @ x.T for x in map(directions, spaces, centres)])
+        each = torch.stack([x @ x.T for x in map(directions, spaces, centres, strict=True)])
 
         # The witness's graph weighs the views, and their agreement along it weighs the guide.
         own, likeliest = Graph.of(each[:views].mean(dim=0), settings), nodes.classes[:, :, 0]
@@ -101,5 +101,5 @@ class Neighbourhood:
 
 
 def _points(spaces: list[Tensor], centres: list[Tensor], shares: Tensor) -> Tensor:
-    parts = zip(map(directions, spaces, centres), shares.sqrt(), strict=True)
+    parts = zip(map(directions, spaces, centres, strict=True), shares.sqrt(), strict=True)
     return torch.cat([part * scale for part, scale in parts], dim=1)

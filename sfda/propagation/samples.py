@@ -22,10 +22,10 @@ class Samples(NamedTuple):
     guide_features: Tensor  # (n, width), which is 0 without a guide
     labels: Tensor  # (n,) in 0..K where the user gave one, else NO_LABEL
 
-    def take(self, rows: Rows) -> "Samples":
+    def take(self, rows: Rows) -> Samples:
         return Samples(*(values[rows] for values in self))
 
-    def put(self, rows: Rows, other: "Samples") -> None:
+    def put(self, rows: Rows, other: Samples) -> None:
         for values, new in zip(self, other, strict=True):
             values[rows] = new
 

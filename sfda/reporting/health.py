@@ -1,7 +1,5 @@
 """Signs of trouble that need no labels. They can show a collapse, and never prove a gain."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections import Counter
@@ -114,7 +112,7 @@ class Health:
         return class_spread(labels[labels < self.num_classes].bincount().tolist())
 
     def _drift(self) -> float:
-        moved = torch.stack(list(map(torch.dist, self._weights, self._origin))).norm()
+        moved = torch.stack(list(map(torch.dist, self._weights, self._origin, strict=True))).norm()
         return (moved / torch.nn.utils.get_total_norm(self._origin)).item()
 
     def state_dict(self) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class RunFolder:
         """The fingerprints and, under "files", what the run wrote. None if there is no run."""
         try:
             inputs = read_json(self.inputs, newest_format=None)
-        except (FileNotFoundError, NotADirectoryError, InputError):
+        except FileNotFoundError, NotADirectoryError, InputError:
             return None
         if not {"command", "images"} <= inputs.keys():
             return None
@@ -220,7 +220,7 @@ class RunFolder:
         try:
             self._check_is_same(request)
             check_archive(self.checkpoint)
-        except (InputError, FileNotFoundError):
+        except InputError, FileNotFoundError:
             return False
         return True
 
