@@ -186,6 +186,16 @@ def test_what_version_0_1_stored_opens_with_its_samples(caplog):
     assert all(key.startswith("model.") for key in load_file("clean/model.safetensors"))
 
 
+def test_a_folder_of_version_0_1_rejects_by_its_stored_threshold():
+    zipfile.ZipFile(recording.FOLDER / "auto.zip").extractall()
+    config, rejected = Path("model/config.json").read_text(), []
+    for threshold in ("0.05", "0.38", "1.0"):
+        Path("model/config.json").write_text(config.replace("0.38", threshold))
+        opened = Adapter.load("model", network=recording.network())
+        rejected.append(share(opened.predict(IMAGES).labels == opened.model.num_classes))
+    assert rejected[0] > rejected[1] > rejected[2] == 0
+
+
 def test_the_matched_entropy_rejects_as_many_as_the_latest_labels_did():
     predictor = prepared(MatchedEntropyPredictor(horizon=64))
     outputs = Outputs.of(torch.linspace(0, 6, 200)[:, None] * torch.tensor([1.0, 0.0]))

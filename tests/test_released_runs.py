@@ -89,15 +89,13 @@ def test_finished_auto_does_not_pass_for_todays():
 
 
 @pytest.mark.parametrize("stored", [0.19, 0.38, 1.0])
-def test_auto_keeps_its_threshold_in_a_config_as_in_a_folder(stored):
+def test_auto_keeps_its_threshold_in_a_config(stored):
     default = PropagationPredictor().threshold
     expected = pytest.approx({0.19: default / 2, 0.38: default, 1.0: 1.0}[stored])
-    config, folder = Path("auto/finished/config.yaml"), Path("auto/finished/model")
-    for file in (config, folder / "config.json"):
-        file.write_text(file.read_text().replace("0.38", str(stored)))
-    opened = Adapter.load(folder, network=tiny_network.build())
-    assert opened.predictor.threshold == expected
-    assert Adapter.from_preset(config, opened.model).predictor.threshold == expected
+    config = Path("auto/finished/config.yaml")
+    config.write_text(config.read_text().replace("0.38", str(stored)))
+    model = SourceModel.load("source", tiny_network.build())
+    assert Adapter.from_preset(config, model).predictor.threshold == expected
     assert Run("fit", [f"--config={config}"]).model.predictor.threshold == expected
 
 

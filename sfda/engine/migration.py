@@ -18,10 +18,6 @@ from sfda.predictors import PropagationPredictor
 
 OLD_PREDICTOR, OLD_THRESHOLD = "EvidencePredictor", 0.38
 RESERVOIR = "memories.reservoir."
-# The settings that come closest to its rejection, which did not grow where the model was weak.
-OLD_REJECTION = {
-    "unknown_bias": 3, "known_by_agreement": 0, "known_while_short": 0,
-}  # fmt: skip
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -55,11 +51,9 @@ def is_old_folder(components: Mapping[str, Any]) -> bool:
 
 def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     """The Adapter options for a model folder's components."""
-    threshold = _threshold(components["predictor"]["arguments"]["threshold"])
     reservoir = Reservoir(**components[RESERVOIR[:-1]]["arguments"], target_statistics=False)
-    predictor = PropagationPredictor(threshold)
-    memories = {"reservoir": reservoir, "evidence": LabelPropagation(**OLD_REJECTION)}
-    return {"predictor": predictor, "memories": memories, "guide": None}
+    memories = {"reservoir": reservoir, "evidence": LabelPropagation()}
+    return {"predictor": PropagationPredictor(), "memories": memories, "guide": None}
 
 
 def reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -77,6 +71,24 @@ def reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[
     }.items():
         state[key][:size] = values[:size, None]
     return state | {"_extra_state": torch.tensor([seen, size, 0])}
+
+
+def stored_answers(stored: Mapping[str, Tensor], threshold: float, calm: float) -> Tensor:
+    """The class, or K for unknown, that a model folder's solved graph gave each of its samples.
+
+    As labels, they make today's propagation answer as the folder did.
+    """
+    size = int(stored["evidence.graph._extra_state"][0])
+    support = (stored["evidence.support"][:size] / stored["evidence.full_support"]).clamp(min=1e-12)
+    evidence, sureness, doubt = support[:, :-1], support[:, -1], stored["evidence.mean_doubt"]
+    trust = calm**4 / (calm**4 + doubt**4 + 1e-12)
+    ramps = torch.stack([stored["evidence.explained"] - 0.75, doubt - 0.25]) / 0.2
+    closed = ramps.clamp(0, 1).prod()
+    own = stored["reservoir.logits"][:size].softmax(dim=1)
+    classes = (evidence / evidence.sum(dim=1, keepdim=True)).lerp(own, trust).argmax(dim=1)
+    known = evidence.amax(dim=1).clamp(max=1) * sureness.clamp(max=1) ** 2
+    scores = 1 - known ** ((1 - trust / 2) * (1 - closed) / 3)
+    return classes.masked_fill(scores > threshold, own.shape[1])
 
 
 def adapter_state(adapter: nn.Module, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -70,7 +70,11 @@ def load_state(folder: Path, predictor: Predictor, memories: Mapping[str, Memory
     if _is_format_1_auto(folder):
         reservoir: Any = memories["reservoir"]
         stored = read_weights(folder, "memories.reservoir")
-        load_strictly(reservoir, migration.reservoir_state(reservoir, stored), folder)
+        state = migration.reservoir_state(reservoir, stored)
+        rule = read_config(folder)["components"]["predictor"]["arguments"]
+        answers = migration.stored_answers(read_weights(folder, "memories"), **rule)
+        state["labels"][: len(answers)] = answers
+        load_strictly(reservoir, state, folder)
         return
     for name, part in _parts(predictor, memories).items():
         load_strictly(part, read_weights(folder, name), folder)

@@ -95,7 +95,7 @@ class ImageBank(Memory):
         self.classes.fill_(FREE)
         return "the stored images"
 
-    def _badness(self, age: NDArray | int, entropy: NDArray | float) -> NDArray:
+    def _badness(self, age: NDArray | int, entropy: NDArray | float) -> NDArray | float:
         return 1 / (1 + np.exp(-age / self.capacity)) + entropy
 
     def _open_to(self, label: int, classes: NDArray) -> NDArray:
