@@ -27,9 +27,9 @@ ABLATIONS = {
     "duplicate_cosine": 1.0, "neighbours": 4, "rank_decay": 0, "agreement_weight": 0,
     "confidence_weight": 0, "guide_share": 0, "few_classmates": 0, "anchoring": 1,
     "balance_by_spread": 0, "balance_by_agreement": 0, "sharpness": 1, "centroid_weight": 0,
-    "presence_weight": 0, "own_weight": 0, "unknown_bias": 5.1, "unknown_by_residual": 0,
-    "known_by_confidence": 0, "known_by_support": 0, "known_by_mean_support": 0,
-    "known_by_agreement": 0, "known_while_short": 0, "known_while_sparse": 0, "width": 32,
+    "presence_weight": 0, "own_weight": 0, "unknown_bias": 4.1, "known_by_confidence": 0,
+    "known_by_neighbours": 0, "known_by_centroid": 0, "known_by_agreement": 0,
+    "known_while_short": 0, "known_while_sparse": 0, "width": 32,
 }  # fmt: skip
 assert set(ABLATIONS) <= {field.name for field in fields(Settings)}
 

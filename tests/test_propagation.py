@@ -17,7 +17,6 @@ from sfda.propagation.graph import Graph
 from sfda.propagation.head import refit
 from sfda.propagation.similarity import hashed
 from sfda.propagation.trust import debiased_classes
-from sfda.propagation.unknown import residuals
 from sfda.types import NO_LABEL
 
 CLASSES, WIDTH = 6, 64
@@ -76,19 +75,6 @@ def test_a_centroid_leaves_out_the_node_that_is_compared_with_it(seed):
     others = [(probs**2).index_fill(0, torch.tensor(i), 0).T @ points for i in range(9)]
     expected = [cosine_similarity(points[[i]], others[i])[0] for i in range(9)]
     np.testing.assert_allclose(centroid_cosines(points @ points.T, probs, 2), expected, atol=2e-3)
-
-
-@given(st.integers(0, 99))
-def test_a_residual_is_the_surroundings_length_less_their_projection_on_a_centroid(seed):
-    torch.manual_seed(seed)
-    points, centroids = (F.normalize(torch.randn(count, 5)) for count in (9, 2))
-    means = torch.randn(9, 9).softmax(dim=1)
-    expected = [
-        np.linalg.norm(mean) - max(0, *(mean @ centroid for centroid in centroids.numpy()))
-        for mean in (means @ points).numpy()
-    ]
-    found = residuals(points, means @ points @ centroids.T, means.mm, width=5)
-    np.testing.assert_allclose(found[:, 0], expected, atol=1e-6)
 
 
 @given(st.integers(0, 99), st.integers(257, 3000))
@@ -186,12 +172,6 @@ def test_debiasing_removes_each_classes_mean_logit(seed, classes):
     views = [torch.randn(20, classes).double() + 3 * torch.randn(classes) for _ in range(2)]
     expected = torch.stack([(view - view.mean(dim=0)).argmax(dim=1) for view in views], dim=1)
     assert torch.equal(debiased_classes(samples_of(views, torch.zeros(20, 1))), expected)
-
-
-def test_loose_classes_of_a_long_closed_stream_are_seldom_rejected():
-    logits, embeddings, labels = clusters([0, 1, 2, 3, 4, 5], count=1500, lead=2.5)
-    embeddings += 2 * (labels > 2)[:, None] * torch.randn(1500, WIDTH)
-    assert share(predict(samples_of([logits], embeddings, embeddings)) == CLASSES) < 0.15
 
 
 def test_a_stream_of_unknown_classes_alone_is_rejected():

@@ -25,15 +25,14 @@ class Settings:
         centroid_weight: The weight of an image's cosine to a class's centroid.
         presence_weight: The weight of a class's share and peak, which are low if it is absent.
         own_weight: The weight of an image's own soft label.
-        unknown_bias: The log-odds that an image is unknown, before the evidence.
-        unknown_by_residual: The weight of what no centroid explains of its surroundings.
+        unknown_bias: The log-odds that an image is unknown, before the next seven lower them.
         known_by_confidence: The weight of its class's final probability,
-        known_by_support: of its support, which is that class's propagated probability,
-        known_by_mean_support: of the stream's mean support,
+        known_by_neighbours: of that class's propagated probability,
+        known_by_centroid: of its cosine to that class's centroid, less that of a close image,
         known_by_names: of its top zero-shot logit, less ``name_logit``, as far as names count,
         known_by_agreement: of the best view's agreement along the links,
         known_while_short: of 1/√n, among n nodes,
-        known_while_sparse: and of how far the nodes lack classmates.
+        known_while_sparse: and of how far it lacks classmates, or links to the graph.
         name_logit: SigLIP's logit, without its bias, for an image that a name just fits.
         label_anchoring: How far a labelled image holds to its label, in mean degrees.
         label_reach: Labels alone decide for a node that has this share of its value from them.
@@ -54,15 +53,14 @@ class Settings:
     centroid_weight: float = 18.0
     presence_weight: float = 2.8
     own_weight: float = 0.65
-    unknown_bias: float = 5.6
-    unknown_by_residual: float = 11.5
-    known_by_confidence: float = 3.5
-    known_by_support: float = 3.0
-    known_by_mean_support: float = 3.8
+    unknown_bias: float = 4.6
+    known_by_confidence: float = 3.1
+    known_by_neighbours: float = 3.0
+    known_by_centroid: float = 12.5
     known_by_names: float = 0.35
     known_by_agreement: float = 2.7
-    known_while_short: float = 27.0
-    known_while_sparse: float = 2.0
+    known_while_short: float = 18.0
+    known_while_sparse: float = 2.5
     name_logit: float = 8.0
     label_anchoring: float = 10.0
     label_reach: float = 0.2

@@ -14,7 +14,7 @@ from sfda.propagation.neighbourhood import Neighbourhood
 from sfda.propagation.samples import Samples
 from sfda.propagation.settings import Settings
 from sfda.propagation.trust import graph_trust
-from sfda.propagation.unknown import name_odds, residuals, stream_odds, support_of, unknown_scores
+from sfda.propagation.unknown import name_odds, stream_odds, unknown_scores
 from sfda.types import NO_LABEL
 
 TINY = 1e-7
@@ -27,6 +27,7 @@ class Evidence(NamedTuple):
 
     probs: Tensor  # (n, C): the propagated soft labels
     affinity: Tensor  # (n, C): what masses, presence and centroids add to their logarithms
+    closeness: Tensor  # (n, C): the propagated cosines to the centroids, times the spread
     unknown_odds: Tensor  # (n, 1): the log-odds of "unknown", before the class is looked at
     labelled: Tensor  # (n, 2): the shares of its value from known and from unknown labels
 
@@ -72,19 +73,20 @@ class Solution:
         balanced = (probs.log() + balance).softmax(dim=1)
 
         # Centroids draw each cluster to one class, and classes that seem absent give way.
-        closeness = smooth(centroid_cosines(near.cosines, balanced, settings.sharpness))
+        cosines = centroid_cosines(near.cosines, balanced, settings.sharpness)
+        closeness = trust * near.spread * smooth(cosines)
         presence = (balanced.amax(dim=0) * balanced.mean(dim=0).clamp(min=1e-5)).log()
         prior = balance + trust * settings.presence_weight * presence
-        affinity = prior + settings.centroid_weight * trust * near.spread * closeness
+        affinity = prior + settings.centroid_weight * closeness
 
-        # An image is unknown if it lies in a cluster that no centroid explains and no class wins.
+        # An image is unknown if it is much further from its centroid than the stream's closest.
         final = _final_probs(probs, affinity, own, labelled, settings)
-        residual = residuals(near.points, closeness, smooth, settings.width)
-        odds = settings.unknown_by_residual * trust * residual + name_odds(near, smooth, settings)
-        odds += stream_odds(near, support_of(final, probs), trust, settings)
-        scores = unknown_scores(odds, final, probs, labelled, settings)
-        evidence = Evidence(probs, affinity, odds, labelled)
-        of_nodes = classes[final.argmax(dim=1)], scores
+        winners = final.argmax(dim=1, keepdim=True)
+        odds = stream_odds(near, closeness.gather(1, winners), trust, settings)
+        odds = odds + name_odds(near, smooth, settings)
+        scores = unknown_scores(odds, final, probs, closeness, labelled, settings)
+        evidence = Evidence(probs, affinity, closeness, odds, labelled)
+        of_nodes = classes[winners[:, 0]], scores
         return cls(near, num_classes, settings, classes, trust, anchor, evidence, of_nodes)
 
     def predict(self, samples: Samples) -> tuple[Tensor, Tensor]:
@@ -99,7 +101,7 @@ class Solution:
         degree = links.sum(dim=1, keepdim=True)
         links = torch.where(is_node, cosines == cosines[:, :1], links)
         links = links / links.sum(dim=1, keepdim=True)
-        probs, affinity, odds, labelled = (
+        probs, affinity, closeness, odds, labelled = (
             F.embedding_bag(nearest, values, mode="sum", per_sample_weights=links)
             for values in self.evidence
         )
@@ -113,8 +115,9 @@ class Solution:
         pull = torch.where(is_node, 1, attached * 2 * degree / (2 * degree + self.anchor))
         probs = own.lerp(self._widen(probs), pull).clamp(min=TINY)
         affinity = attached * self._widen(affinity, affinity.amin(dim=1, keepdim=True))
+        odds -= settings.known_while_sparse * (1 - resembles)
         final = _final_probs(probs, affinity, own, labelled, settings)
-        return final, unknown_scores(odds, final, probs, labelled, settings)
+        return final, unknown_scores(odds, final, probs, self._widen(closeness), labelled, settings)
 
     @cached_property
     def _low_degree(self) -> Tensor:
