@@ -174,8 +174,7 @@ def batch_moments(x: Tensor, share: float, ranks: Ranks) -> Moments:
     if x.requires_grad or x.is_mps:  # MPS lacks the other kernel.
         var, mean = torch.var_mean(x.float(), dim=[0, *range(2, x.ndim)], correction=0)
     else:  # On a CPU, this kernel is over ten times as fast.
-        x = x if x.is_cuda else x.float()  # CUDA's gives float32 for any input.
-        mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
+        mean, var = torch.batch_norm_update_stats(x.float(), None, None, 0.0)
     if ranks.size == 1:
         return mean, var
     mean, var = mean.double(), var.double()
@@ -193,8 +192,7 @@ def _image_moments(x: Tensor) -> Moments:
 def blend(old: Moments, new: Moments, rate: float) -> Moments:
     """The moments of a mixture: the gap between the two means is variance too."""
     gap = new[0] - old[0]
-    within = old[1].lerp(new[1], rate)
-    return old[0].add(gap, alpha=rate), within.addcmul(gap, gap, value=rate * (1 - rate))
+    return old[0] + rate * gap, old[1].lerp(new[1], rate) + rate * (1 - rate) * gap**2
 
 
 def joined(moments: list[Moments]) -> Moments:
