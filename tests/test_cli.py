@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -173,3 +174,8 @@ def test_mistake_ends_in_one_line_before_any_work(
     assert message in line
     assert len(line) < 400
     assert not Path("run").exists()
+
+
+def test_a_command_exits_without_noise():
+    done = subprocess.run([sys.executable, "-m", "sfda", "fit", "--help"], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

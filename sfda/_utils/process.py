@@ -1,5 +1,6 @@
 """Settings of the whole process. A command or an explicit call makes them, never an import."""
 
+import atexit
 import ctypes
 import gc
 import io
@@ -39,7 +40,7 @@ def keep_freed_memory() -> bool:
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """Keep the collector from walking through what is imported here: now, later and at exit."""
+    """Keep the collector from walking through what is imported here, until the exit."""
     modules = len(sys.modules)
     gc.disable()
     try:
@@ -47,4 +48,5 @@ def lasting_imports() -> Iterator[None]:
     finally:
         if len(sys.modules) > modules:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # Or Triton would end the output with a list of leaks.
         gc.enable()
