@@ -45,6 +45,10 @@ PASSES = {
     "gmm_comet": (2, 1),
     "consistency": (1, 1),
     "roid": (0, 1.5),
+    "lame": (1, 0),
+    "deyo": (1, 1),
+    "rotta": (3, 1),
+    "adacontrast": (3, 1),
 }
 RATE = 1e-6  # So low that the share of selected samples stays as it was set.
 watch = Stopwatch()
