@@ -56,7 +56,7 @@ def auto_options(components: Mapping[str, Any]) -> dict[str, Any]:
     return {"predictor": PropagationPredictor(), "memories": memories, "guide": None}
 
 
-def reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The state of ``reservoir`` with the stored samples, the same for each of its views."""
     if reservoir.guide.name:
         raise InputError("This state is of a run without a guide. Load it with guide=None.")
@@ -73,11 +73,18 @@ def reservoir_state(reservoir: Reservoir, stored: Mapping[str, Tensor]) -> dict[
     return state | {"_extra_state": torch.tensor([seen, size, 0])}
 
 
-def stored_answers(stored: Mapping[str, Tensor], threshold: float, calm: float) -> Tensor:
-    """The class, or K for unknown, that a model folder's solved graph gave each of its samples.
+def folder_state(
+    reservoir: Reservoir, memories: Mapping[str, Tensor], components: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """A model folder's samples, labelled with its answers, so that propagation gives those."""
+    state = _reservoir_state(reservoir, _below("reservoir.", memories))
+    answers = _answers(memories, **components["predictor"]["arguments"])
+    state["labels"][: len(answers)] = answers
+    return state
 
-    As labels, they make today's propagation answer as the folder did.
-    """
+
+def _answers(stored: Mapping[str, Tensor], threshold: float, calm: float) -> Tensor:
+    """The class, or K for unknown, that a model folder's solved graph gave each of its samples."""
     size = int(stored["evidence.graph._extra_state"][0])
     support = (stored["evidence.support"][:size] / stored["evidence.full_support"]).clamp(min=1e-12)
     evidence, sureness, doubt = support[:, :-1], support[:, -1], stored["evidence.mean_doubt"]
@@ -98,9 +105,9 @@ def adapter_state(adapter: nn.Module, stored: Mapping[str, Tensor]) -> Mapping[s
     state = adapter.state_dict()
     for key in state:
         state[key] = stored.get(re.sub(r"memories\.\w+\.network\.", "model.", key), state[key])
-    old = {k.removeprefix(RESERVOIR): v for k, v in stored.items() if k.startswith(RESERVOIR)}
+    old = _below(RESERVOIR, stored)
     reservoir: Any = adapter.get_submodule(RESERVOIR[:-1])
-    state |= {RESERVOIR + key: values for key, values in reservoir_state(reservoir, old).items()}
+    state |= {RESERVOIR + key: values for key, values in _reservoir_state(reservoir, old).items()}
     if "normalization.source" in stored and reservoir.target is not None:
         named = adapter.get_submodule("model").named_modules(prefix="model")
         layers = {name: x for name, x in named if isinstance(x, BatchNorm) and x.spatial}
@@ -111,6 +118,10 @@ def adapter_state(adapter: nn.Module, stored: Mapping[str, Tensor]) -> Mapping[s
             state |= {f"{name}.running_mean": mean, f"{name}.running_var": var}
         state["memories.target_statistics.normalization._extra_state"] = old["_extra_state"][:1]
     return state
+
+
+def _below(prefix: str, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
 
 
 def _threshold(stored: float) -> float:

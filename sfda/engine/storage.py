@@ -69,11 +69,9 @@ def stored_options(folder: Path, predictor: Predictor | None = None) -> dict[str
 def load_state(folder: Path, predictor: Predictor, memories: Mapping[str, Memory]) -> None:
     if _is_format_1_auto(folder):
         reservoir: Any = memories["reservoir"]
-        stored = read_weights(folder, "memories.reservoir")
-        state = migration.reservoir_state(reservoir, stored)
-        rule = read_config(folder)["components"]["predictor"]["arguments"]
-        answers = migration.stored_answers(read_weights(folder, "memories"), **rule)
-        state["labels"][: len(answers)] = answers
+        stored = read_weights(folder, "memories")
+        with reading_config(folder):
+            state = migration.folder_state(reservoir, stored, read_config(folder)["components"])
         load_strictly(reservoir, state, folder)
         return
     for name, part in _parts(predictor, memories).items():
